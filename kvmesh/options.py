@@ -1,0 +1,142 @@
+"""Every setting, once. A flag overrides its KVMESH_* variable, which overrides the file."""
+
+import argparse
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvstore.errors import KVMeshError
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return text
+
+    return parse
+
+
+def size(text: str) -> int:
+    """As in vLLM and Kubernetes, G and GB are powers of 1000, and Gi and GiB of 1024."""
+    parts = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.lower())
+    if not parts:
+        raise ValueError("a size such as 4GiB or 512 MB")
+    power = "kmgt".index(parts[2]) + 1 if parts[2] else 0
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** power)
+
+
+def share(text: str) -> float:
+    if not (re.fullmatch(r"\d*\.?\d+", text) and 0 < float(text) <= 1):
+        raise ValueError("a number above 0 and at most 1")
+    return float(text)
+
+
+def name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}", text):
+        raise ValueError("up to 128 letters, digits and _.:-")
+    return text
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    default: Any = None
+    parse: Callable[[str], Any] = str
+    secret: bool = False
+    """It has no flag, since other users can read a command line."""
+
+
+_PORT = whole_number(0, 65535)
+OPTIONS = {
+    "replicas": Option("how many replicas to run", 1, whole_number(1, 4096)),
+    "engine": Option("auto or transformers", "auto", one_of("auto", "transformers")),
+    "host": Option("the address to listen on", "127.0.0.1"),
+    "port": Option("the router's HTTP port; 0 takes a free one", 8000, _PORT),
+    "engine_port": Option("the engine's HTTP port; 0 takes a free one", 0, _PORT),
+    "grpc_port": Option("the port for peers and routers; 0 takes a free one", 0, _PORT),
+    "served_model_name": Option("the model's name in requests; MODEL by default"),
+    "cache": Option(
+        "shared between replicas, local to each, or off", "shared", one_of("shared", "local", "off")
+    ),
+    "redis": Option("the Redis URL; `serve` starts a private server without one"),
+    "replica_id": Option("this replica's name; the host's name and the pid by default", None, name),
+    "dtype": Option(
+        "auto is float32 on a CPU and the model's own on a GPU",
+        "auto",
+        one_of("auto", "float32", "bfloat16", "float16"),
+    ),
+    "max_model_len": Option("the most tokens in a request", None, whole_number(2, 1 << 30)),
+    "host_cache": Option("each replica's host tier, such as 4GiB", None, size),
+    "device_cache": Option("each replica's device tier, such as 4GiB", None, size),
+    "threads": Option("compute threads for each replica", None, whole_number(1, 4096)),
+    "gpu_share": Option("the part of its GPU's memory that this replica may use", 1.0, share),
+    "url": Option("the router's address", "http://127.0.0.1:8000"),
+    "admin_key": Option("the bearer key for /admin", "", secret=True),
+    "cluster_secret": Option("guards workers' gRPC and HTTP ports", "", secret=True),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of these settings")
+    for key in names:
+        option = OPTIONS[key]
+        default = "" if option.default is None else f" (default: {option.default})"
+        parser.add_argument(_flag(key), help=option.help + default)
+
+
+def resolve(flags: argparse.Namespace) -> argparse.Namespace:
+    """`flags`, with every setting filled in and parsed."""
+    path = flags.config or os.environ.get("KVMESH_CONFIG")
+    file = _read_file(Path(path)) if path else {}
+    settings = argparse.Namespace(**vars(flags))
+    for key, option in OPTIONS.items():
+        variable = f"KVMESH_{key.upper()}"
+        sources = [
+            (_flag(key), getattr(flags, key, None)),
+            (variable, os.environ.get(variable) or None),
+            (f"{key} in {path}", file.get(key)),
+        ]
+        given = [(source, value) for source, value in sources if value is not None]
+        setattr(settings, key, _parse(option, *given[0]) if given else option.default)
+    return settings
+
+
+def _parse(option: Option, source: str, value: object) -> Any:
+    if isinstance(value, list | dict):
+        raise KVMeshError(f"{source} must be a single value.")
+    try:
+        return option.parse(str(value).strip())
+    except ValueError as expected:
+        raise KVMeshError(f"{source} must be {expected}, not {value!r}.") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise KVMeshError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
+    table = {key.replace("-", "_"): value for key, value in table.items()}
+    for key in table.keys() - OPTIONS.keys():
+        close = difflib.get_close_matches(key, OPTIONS, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise KVMeshError(f"{path} has an unknown setting {key!r}.{hint}")
+    return table
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -1,0 +1,65 @@
+"""A Redis server for one fleet: on loopback, with a password, and with nothing on disk."""
+
+import contextlib
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from redis import Redis, RedisError
+
+from kvstore.children import child_process
+from kvstore.errors import KVMeshError
+from kvstore.network import LOOPBACK, free_port
+
+_START_SECONDS = 10
+
+
+class PrivateRedis(NamedTuple):
+    url: str
+    process: "subprocess.Popen[bytes]"
+
+
+def redis_program() -> str:
+    if program := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return program
+    raise KVMeshError(
+        "redis-server is not on PATH: install it (apt-get install redis-server), "
+        "or give a running one with --redis URL."
+    )
+
+
+@contextlib.contextmanager
+def private_redis(port: int = 0, password: str = "") -> Iterator[PrivateRedis]:
+    program, port, password = redis_program(), port or free_port(), password or secrets.token_hex()
+    with tempfile.TemporaryDirectory(prefix="kvmesh-redis-") as folder:
+        # In a private file, since other users can read a command line.
+        config, output = Path(folder, "redis.conf"), Path(folder, "output")
+        config.write_text(
+            f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\n'
+            "lazyfree-lazy-expire yes\n"
+        )
+        url = f"redis://:{password}@{LOOPBACK}:{port}"
+        with (
+            output.open("wb") as log,
+            child_process([program, str(config)], cwd=folder, stdout=log, stderr=log) as process,
+        ):
+            deadline = time.monotonic() + _START_SECONDS
+            while not answers(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    last_words = " ".join(output.read_text().splitlines()[-2:])
+                    raise KVMeshError(f"Redis did not start: {last_words}")
+                time.sleep(0.02)
+            yield PrivateRedis(url, process)
+
+
+def answers(url: str) -> bool:
+    try:
+        with Redis.from_url(url, socket_timeout=2, socket_connect_timeout=2, retry=None) as client:
+            return bool(client.ping())
+    except (RedisError, ValueError):
+        return False

@@ -1,0 +1,29 @@
+"""Running a command until it ends or is told to stop."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+from kvstore.logs import configure_logging
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_until_signal(part: str, work: Coroutine[Any, Any, None]) -> bool:
+    """Whether `work` ran to its end. A signal cancels it once, so its clean-up is not cut short."""
+
+    async def main() -> bool:
+        task = asyncio.create_task(work)
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                task.get_loop().add_signal_handler(
+                    number, lambda: task.cancelling() or task.cancel()
+                )
+        await asyncio.wait([task])
+        return not task.cancelled() and task.result() is None
+
+    configure_logging(part)
+    return uvloop.run(main())

@@ -1,0 +1,81 @@
+"""What an engine is working on, in the form that routers watch."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvstore.cost import CostModel
+from kvstore.stubs.kvmesh_pb2 import Report
+from kvstore.tasks import Pulse
+
+_KEPT_REPORTS = 4096
+
+
+@dataclass(eq=False)
+class Progress:
+    """One sequence's way to its first token. The engine fills it in."""
+
+    request: str
+    prompt_tokens: int
+    computed: int = 0
+    local_tokens: int = 0
+    peer_tokens: int = 0
+    source: str = ""
+    transfer_seconds: float = 0.0
+    arrived: float = field(default_factory=time.monotonic)
+    prefill_started: float | None = None
+
+    def report(self, now: float) -> Report:
+        started = self.prefill_started or now
+        return Report(
+            request=self.request,
+            prompt_tokens=self.prompt_tokens,
+            local_tokens=self.local_tokens,
+            peer_tokens=self.peer_tokens,
+            source=self.source,
+            queue_ms=1e3 * max(started - self.arrived - self.transfer_seconds, 0),
+            transfer_ms=1e3 * self.transfer_seconds,
+            prefill_ms=1e3 * (now - started),
+        )
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.changed = Pulse()
+        self.reported = 0
+        self._prefilling: set[Progress] = set()
+        self._decoding: set[Progress] = set()
+        self._reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
+
+    @property
+    def decoding(self) -> int:
+        return len(self._decoding)
+
+    def arrive(self, progress: Progress) -> None:
+        self._prefilling.add(progress)
+        self.changed.fire()
+
+    def first_token(self, progress: Progress, now: float) -> None:
+        self._prefilling.discard(progress)
+        self._decoding.add(progress)
+        self._reports.append(progress.report(now))
+        self.reported += 1
+        self.changed.fire()
+
+    def leave(self, progress: Progress) -> None:
+        self._prefilling.discard(progress)
+        self._decoding.discard(progress)
+        self.changed.fire()
+
+    def queue(self, costs: CostModel) -> dict[str, float]:
+        return {
+            progress.request: costs.overhead
+            + costs.prefill(progress.prompt_tokens, min(progress.computed, progress.prompt_tokens))
+            for progress in self._prefilling
+        }
+
+    def reports_since(self, seen: int) -> Iterator[Report]:
+        """The reports made since `reported` was `seen`."""
+        new = min(self.reported - seen, len(self._reports))
+        return (self._reports[index] for index in range(-new, 0))

@@ -1,0 +1,136 @@
+"""One rank's half of a store: the tiers' memory, and the jobs that move bytes in and out."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from kvstore import memory
+from kvstore.checksums import checksummer
+from kvstore.copies import Pages, copy_rows
+from kvstore.errors import KVMeshError
+from kvstore.pool import Slots
+from kvstore.ranks import DEVICE, ENGINE, HOST, slots_of
+from kvstore.stubs.kvmesh_pb2 import Job, Outcome
+from kvstore.transport import Transport, TransportError
+
+# On a CPU, a chunk is checksummed while it is still in cache. On a GPU, launches cost more.
+_CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
+# A read from a frozen peer keeps its thread, so reads never share threads with copies.
+_READ_THREADS = 32
+_COPY_THREADS = 2
+
+
+class Arena:
+    """It knows slots and bytes but no keys. The directory decides what each slot may hold."""
+
+    def __init__(
+        self, pages: Pages, *, host_bytes: int, device_bytes: int, host: str, rank: int = 0
+    ) -> None:
+        self._pages, self._rank = pages, rank
+        self._on_gpu = pages.device.type == "cuda"
+        size = pages.block_bytes
+        if host_bytes < size:
+            raise KVMeshError(f"--host-cache must hold at least one block of {size} bytes.")
+        tiers = {}
+        if device_bytes >= size:
+            tiers[DEVICE] = memory.device_memory(device_bytes // size * size, pages.device)
+        tiers[HOST] = memory.host_memory(host_bytes // size * size, pinned=self._on_gpu)
+        self.tiers = {name: tier.view(-1, size) for name, tier in tiers.items()}
+        self._parts = {name: pages.like_parts(tier) for name, tier in self.tiers.items()}
+        self._parts[ENGINE] = pages.parts
+        self._checksum = checksummer(pages.device)
+        self._chunk = max(_CHUNK_BYTES[pages.device.type] // size, 1)
+        if self._on_gpu:
+            torch.cuda.synchronize(pages.device)
+        self._transport = Transport(self.tiers, size, host)
+        self.info = self._transport.info
+        self._copies = ThreadPoolExecutor(_COPY_THREADS, "kvmesh-copy", self._start_thread)
+        self._reads = ThreadPoolExecutor(_READ_THREADS, "kvmesh-read", self._start_thread)
+
+    async def run(self, job: Job) -> Outcome:
+        threads = self._copies if job.HasField("copy") else self._reads
+        return await asyncio.get_running_loop().run_in_executor(threads, self._execute, job)
+
+    def close(self) -> None:
+        self._transport.interrupt()
+        self._copies.shutdown()
+        self._reads.shutdown()
+        self._transport.close()
+        if self._on_gpu:
+            memory.unpin(self.tiers[HOST])
+
+    def _start_thread(self) -> None:
+        if self._on_gpu:
+            # On a stream of its own, a copy neither waits for the model nor holds it up.
+            torch.cuda.set_device(self._pages.device)
+            torch.cuda.set_stream(torch.cuda.Stream())
+
+    @torch.inference_mode()
+    def _execute(self, job: Job) -> Outcome:
+        checksums: list[np.ndarray] = []
+        error = ""
+        try:
+            match job.WhichOneof("kind"):
+                case "copy":
+                    self._copy(job.copy, checksums)
+                case "read":
+                    self._read(job.read, checksums)
+                case "attach":
+                    self._transport.attach(job.attach.peer, job.attach.arenas.ranks[self._rank])
+                case "detach":
+                    self._transport.detach(job.detach)
+        except (TransportError, torch.OutOfMemoryError) as failure:
+            error = str(failure)
+        self._synchronize()
+        return Outcome(checksums=b"".join(checksums), error=error)  # type: ignore[arg-type]
+
+    def _copy(self, job: Job.Copy, checksums: list[np.ndarray]) -> None:
+        source, target = job.source.space, job.target.space
+        rows, places = slots_of(job.source), slots_of(job.target)
+        if ENGINE not in (source, target):
+            copy_rows(self.tiers[source], rows, self.tiers[target], places)
+            return
+        saving = source == ENGINE
+        for chunk in _chunks(len(rows), self._chunk if saving else len(rows)):
+            for part, place in zip(self._parts[source], self._parts[target], strict=True):
+                copy_rows(part, rows[chunk], place, places[chunk])
+            if saving:
+                self._synchronize()
+                checksums.append(self._checksum(self.tiers[target], places[chunk]))
+
+    def _read(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
+        """Each chunk is checksummed while the next one travels."""
+        deadline = time.monotonic() + job.seconds
+        target, places = job.target.space, slots_of(job.target)
+        arrived: list[Slots] = []
+
+        def check_arrived() -> None:
+            if arrived:
+                checksums.append(self._checksum(self.tiers[target], arrived.pop()))
+
+        with contextlib.ExitStack() as finally_:
+            finally_.callback(check_arrived)
+            for source in job.source:
+                rows = slots_of(source)
+                for chunk in _chunks(len(rows), self._chunk):
+                    if time.monotonic() > deadline:
+                        raise TransportError("the lease ran out")
+                    with self._transport.reading(
+                        job.peer, source.space, rows[chunk], target, places[chunk]
+                    ):
+                        check_arrived()
+                    arrived.append(places[chunk])
+                places = places[len(rows) :]
+
+    def _synchronize(self) -> None:
+        if self._on_gpu:
+            torch.cuda.current_stream().synchronize()
+
+
+def _chunks(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, max(size, 1)))

@@ -1,0 +1,2 @@
+class KVMeshError(Exception):
+    """Something the user can put right. The message is one line that says how."""

@@ -1,0 +1,163 @@
+"""The Redis index: which replicas live, and a hint of what each holds.
+
+Each tier of each incarnation has one set of key prefixes, which expires with its heartbeat.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterable, Sequence
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from kvstore.errors import KVMeshError
+from kvstore.keys import KEY_BYTES
+from kvstore.stubs.kvmesh_pb2 import Card
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+_LIFETIME_MS = 6000
+_LOOKUP_SECONDS = 0.08
+_BACKGROUND_SECONDS = 2.0
+# A false match costs one refused lease, since owners compare full keys.
+_HINT_BYTES = 8
+_MEMBERS = "kvmesh:members"
+
+# Expiry follows Redis's clock, so the hosts' clocks need not agree.
+_MEMBERS_SCRIPT = f"""
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+if ARGV[1] then
+  redis.call('ZADD', KEYS[1], now + {_LIFETIME_MS}, ARGV[1])
+  redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+  redis.call('PEXPIRE', KEYS[1], {_LIFETIME_MS})
+end
+return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf')
+"""
+
+# Replicas mostly hold the same share of a prompt, so each search starts at the last answer.
+_LOOKUP_SCRIPT = f"""
+local hints, lengths, guess = ARGV[1], {{}}, 0
+local function holds(set, block)
+  local hint = string.sub(hints, (block - 1) * {_HINT_BYTES} + 1, block * {_HINT_BYTES})
+  return redis.call('SISMEMBER', set, hint) == 1
+end
+for i, set in ipairs(KEYS) do
+  local low, high = 0, #hints / {_HINT_BYTES}
+  if guess > 0 and not holds(set, guess) then
+    high = holds(set, 1) and guess - 1 or 0
+  elseif guess == high or not holds(set, guess + 1) then
+    low, high = guess, guess
+  elseif holds(set, high) then
+    low = high
+  else
+    low = guess + 1
+  end
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if holds(set, middle) then low = middle else high = middle - 1 end
+  end
+  lengths[i], guess = low, low
+end
+return lengths
+"""
+
+
+class IndexUnavailableError(Exception):
+    pass
+
+
+class Index:
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0))
+        except ValueError:
+            raise KVMeshError("The Redis URL must look like redis://HOST:PORT.") from None
+        self._members = self._redis.register_script(_MEMBERS_SCRIPT)
+        self._lookup = self._redis.register_script(_LOOKUP_SCRIPT)
+        self.available = True
+
+    async def lookup(self, keys: Sequence[bytes], cards: Iterable[Card]) -> dict[str, int]:
+        """How many of these consecutive keys each incarnation holds, in one round trip.
+
+        Empty if Redis does not answer, and empty at once until it answers a heartbeat again.
+        """
+        places = [(card.incarnation, tier) for card in cards for tier in card.tiers]
+        held: dict[str, int] = {}
+        if not (self.available and keys and places):
+            return held
+        hints = np.frombuffer(b"".join(keys), np.uint64)[:: KEY_BYTES // _HINT_BYTES].tobytes()
+        with contextlib.suppress(IndexUnavailableError):
+            async with self._within(_LOOKUP_SECONDS):
+                lengths = await self._lookup([_set_name(*place) for place in places], [hints])
+            for (incarnation, _), length in zip(places, lengths, strict=True):
+                held[incarnation] = max(length, held.get(incarnation, 0))
+        return held
+
+    async def members(self, heartbeat: Card | None = None) -> list[Card]:
+        """The replicas whose heartbeat lives, after renewing the caller's own."""
+        async with self._within(_BACKGROUND_SECONDS):
+            own = [heartbeat.SerializeToString()] if heartbeat else []
+            entries = await self._members([_MEMBERS], own)
+        if not self.available:
+            log.warning("Redis answers again")
+        self.available = True
+        cards = []
+        for entry in entries:
+            with contextlib.suppress(DecodeError):
+                cards.append(Card.FromString(entry))
+        return [card for card in cards if card.incarnation and card.address]
+
+    async def update(
+        self, card: Card, tier: str, version: int, changes: dict[bytes, bool], fresh: bool
+    ) -> bool:
+        """Take a tier's set to `version`. False if it had missed an earlier one, or was lost.
+
+        The version is a member of the set, so that the two can only be lost together.
+        """
+        name = _set_name(card.incarnation, tier)
+        added = [key[:_HINT_BYTES] for key, held in changes.items() if held]
+        removed = [key[:_HINT_BYTES] for key, held in changes.items() if not held]
+        async with self._within(_BACKGROUND_SECONDS), self._redis.pipeline() as batch:
+            if fresh:
+                batch.unlink(name)
+            batch.sadd(name, f"version:{version}", *added)
+            if removed:
+                batch.srem(name, *removed)
+            batch.pexpire(name, _LIFETIME_MS)
+            batch.srem(name, f"version:{version - 1}")
+            results = await batch.execute()
+        return fresh or bool(results[-1])
+
+    async def withdraw(self, card: Card) -> None:
+        with contextlib.suppress(IndexUnavailableError):
+            async with self._within(_LOOKUP_SECONDS), self._redis.pipeline() as batch:
+                batch.zrem(_MEMBERS, card.SerializeToString())
+                for tier in card.tiers:
+                    batch.unlink(_set_name(card.incarnation, tier))
+                await batch.execute()
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    @contextlib.asynccontextmanager
+    async def _within(self, seconds: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except (RedisError, OSError) as error:
+            if self.available:
+                reason = str(error) or f"no answer in {seconds} s"
+                log.warning("Redis is unavailable, so only local caches serve: %s", reason)
+            self.available = False
+            raise IndexUnavailableError from error
+
+
+def _set_name(incarnation: str, tier: str) -> str:
+    return f"kvmesh:blocks:{incarnation}:{tier}"

@@ -1,0 +1,30 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvstore.errors import KVMeshError
+from kvstore.network import LOOPBACK, is_loopback
+
+CacheMode = Literal["shared", "local", "off"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings:
+    redis_url: str = field(repr=False)
+    replica: str
+    cache: CacheMode = "shared"
+    host: str = LOOPBACK
+    """The address that peers and routers reach this replica at."""
+    grpc_port: int = 0
+    secret: str = field(default="", repr=False)
+    host_bytes: int | None = None
+    device_bytes: int | None = None
+    machine_share: float = 0.5
+    """The part of the machine's memory that default sizes are taken from."""
+
+    def __post_init__(self) -> None:
+        if self.host in ("0.0.0.0", "::", ""):
+            raise KVMeshError("A worker's host must be the one address that its peers reach it at.")
+        if not (self.secret or is_loopback(self.host)):
+            raise KVMeshError(
+                f"To listen on {self.host}, set KVMESH_CLUSTER_SECRET to one value on every host."
+            )

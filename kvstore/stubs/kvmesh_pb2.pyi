@@ -1,0 +1,251 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Card(_message.Message):
+    __slots__ = ("replica", "incarnation", "address", "identity", "tiers")
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    replica: str
+    incarnation: str
+    address: str
+    identity: bytes
+    tiers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, replica: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., identity: _Optional[bytes] = ..., tiers: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("space", "slots")
+    SPACE_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    space: str
+    slots: bytes
+    def __init__(self, space: _Optional[str] = ..., slots: _Optional[bytes] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("keys", "seconds")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    seconds: float
+    def __init__(self, keys: _Optional[bytes] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("lease", "spans", "checksums")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    checksums: bytes
+    def __init__(self, lease: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., checksums: _Optional[bytes] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ("lease", "corrupt")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    CORRUPT_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    corrupt: bytes
+    def __init__(self, lease: _Optional[int] = ..., corrupt: _Optional[bytes] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ("tier", "address", "slots", "gpu")
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    tier: str
+    address: int
+    slots: int
+    gpu: int
+    def __init__(self, tier: _Optional[str] = ..., address: _Optional[int] = ..., slots: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...
+
+class ArenaInfo(_message.Message):
+    __slots__ = ("agent", "block_bytes", "regions")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    agent: bytes
+    block_bytes: int
+    regions: _containers.RepeatedCompositeFieldContainer[Region]
+    def __init__(self, agent: _Optional[bytes] = ..., block_bytes: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
+
+class Arenas(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[ArenaInfo]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[ArenaInfo, _Mapping]]] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("copy", "read", "attach", "detach")
+    class Copy(_message.Message):
+        __slots__ = ("source", "target")
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        TARGET_FIELD_NUMBER: _ClassVar[int]
+        source: Span
+        target: Span
+        def __init__(self, source: _Optional[_Union[Span, _Mapping]] = ..., target: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+    class Read(_message.Message):
+        __slots__ = ("peer", "source", "target", "seconds")
+        PEER_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        TARGET_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        peer: str
+        source: _containers.RepeatedCompositeFieldContainer[Span]
+        target: Span
+        seconds: float
+        def __init__(self, peer: _Optional[str] = ..., source: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., target: _Optional[_Union[Span, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+    class Attach(_message.Message):
+        __slots__ = ("peer", "arenas")
+        PEER_FIELD_NUMBER: _ClassVar[int]
+        ARENAS_FIELD_NUMBER: _ClassVar[int]
+        peer: str
+        arenas: Arenas
+        def __init__(self, peer: _Optional[str] = ..., arenas: _Optional[_Union[Arenas, _Mapping]] = ...) -> None: ...
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    DETACH_FIELD_NUMBER: _ClassVar[int]
+    copy: Job.Copy
+    read: Job.Read
+    attach: Job.Attach
+    detach: str
+    def __init__(self, copy: _Optional[_Union[Job.Copy, _Mapping]] = ..., read: _Optional[_Union[Job.Read, _Mapping]] = ..., attach: _Optional[_Union[Job.Attach, _Mapping]] = ..., detach: _Optional[str] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("checksums", "error")
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    checksums: bytes
+    error: str
+    def __init__(self, checksums: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("model", "url", "pid", "identity", "max_model_len", "vocabulary", "cache", "device", "engine_blocks")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    url: str
+    pid: int
+    identity: bytes
+    max_model_len: int
+    vocabulary: Vocabulary
+    cache: str
+    device: str
+    engine_blocks: int
+    def __init__(self, model: _Optional[str] = ..., url: _Optional[str] = ..., pid: _Optional[int] = ..., identity: _Optional[bytes] = ..., max_model_len: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., cache: _Optional[str] = ..., device: _Optional[str] = ..., engine_blocks: _Optional[int] = ...) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens")
+    class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_json: str
+    chat_template: str
+    special_tokens: _containers.ScalarMap[str, str]
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside")
+    class Tier(_message.Message):
+        __slots__ = ("name", "free", "cached", "pinned")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        FREE_FIELD_NUMBER: _ClassVar[int]
+        CACHED_FIELD_NUMBER: _ClassVar[int]
+        PINNED_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        free: int
+        cached: int
+        pinned: int
+        def __init__(self, name: _Optional[str] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ...) -> None: ...
+    class QueueEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    DECODING_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    tiers: _containers.RepeatedCompositeFieldContainer[Status.Tier]
+    costs: Costs
+    queue: _containers.ScalarMap[str, float]
+    decoding: int
+    counters: _containers.ScalarMap[str, int]
+    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    peers: int
+    set_aside: int
+    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ...) -> None: ...
+
+class Costs(_message.Message):
+    __slots__ = ("a", "b", "overhead", "load", "fetch", "fetch_overhead")
+    A_FIELD_NUMBER: _ClassVar[int]
+    B_FIELD_NUMBER: _ClassVar[int]
+    OVERHEAD_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    FETCH_OVERHEAD_FIELD_NUMBER: _ClassVar[int]
+    a: float
+    b: float
+    overhead: float
+    load: float
+    fetch: float
+    fetch_overhead: float
+    def __init__(self, a: _Optional[float] = ..., b: _Optional[float] = ..., overhead: _Optional[float] = ..., load: _Optional[float] = ..., fetch: _Optional[float] = ..., fetch_overhead: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("request", "prompt_tokens", "local_tokens", "peer_tokens", "source", "queue_ms", "transfer_ms", "prefill_ms")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PEER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    request: str
+    prompt_tokens: int
+    local_tokens: int
+    peer_tokens: int
+    source: str
+    queue_ms: float
+    transfer_ms: float
+    prefill_ms: float
+    def __init__(self, request: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., local_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., source: _Optional[str] = ..., queue_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ...) -> None: ...

@@ -1,0 +1,210 @@
+"""A replica's tiers: filling them, and copying blocks between them and the engine.
+
+Each tier holds whole prefixes on its own, and what enters a faster one is copied down to the
+last. So a prefix is read as its head from the device tier and the rest from the host tier.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from kvstore.pool import BlockPool, Checksums, Slots
+from kvstore.ranks import ENGINE, Ranks, Written, bind, span
+from kvstore.stubs.kvmesh_pb2 import Job, Span
+from kvstore.tasks import Background, run_to_end
+
+log = logging.getLogger(__name__)
+
+
+class Fill(NamedTuple):
+    done: asyncio.Event
+    from_peer: bool
+
+
+@dataclass
+class Tier:
+    name: str
+    pool: BlockPool
+    fills: dict[bytes, Fill] = field(default_factory=dict)
+    """Writes under way, by the first key that each adds."""
+
+    async def settle(self, keys: Sequence[bytes], fetches: bool = True) -> None:
+        """Wait for writes that would lengthen this prefix, rather than repeat them."""
+        while (held := self.pool.match(keys)) < len(keys):
+            fill = self.fills.get(keys[held])
+            if fill is None or (fill.from_peer and not fetches):
+                return
+            await fill.done.wait()
+
+
+class Run(NamedTuple):
+    """Consecutive blocks of a chain, from block `start`, in one tier."""
+
+    tier: Tier
+    start: int
+    slots: Slots
+
+    def span(self) -> Span:
+        return span(self.tier.name, self.slots)
+
+    def checksums(self) -> Checksums:
+        return self.tier.pool.checksums[self.slots]
+
+
+class Pinned:
+    """A prefix whose slots are not reused until `release`."""
+
+    def __init__(self, tiers: Sequence[Tier], keys: Sequence[bytes]) -> None:
+        self._held = [(tier, tier.pool.pin(keys)) for tier in tiers]
+        self.blocks = max((len(slots) for _, slots in self._held), default=0)
+
+    def runs(self, start: int = 0, end: int | None = None) -> list[Run]:
+        """Blocks `start` to `end`, each from the fastest tier that has it."""
+        runs = []
+        for tier, slots in self._held:
+            if len(part := slots[start:end]):
+                runs.append(Run(tier, start, part))
+                start += len(part)
+        return runs
+
+    def release(self) -> None:
+        while self._held:
+            tier, slots = self._held.pop()
+            tier.pool.release(slots)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Reservation:
+    """Slots being written with blocks from `start` on."""
+
+    def __init__(self, tier: Tier, start: int, count: int) -> None:
+        self.tier, self.start = tier, start
+        self.slots = tier.pool.reserve(count)
+        self.busy: asyncio.Future[Written] | None = None
+        """A write that cannot be cancelled. The slots are set aside until it ends."""
+
+    def release(self) -> None:
+        if self.busy and not self.busy.done():
+            self.busy.add_done_callback(lambda _: self.release())
+        else:
+            self.tier.pool.release(self.slots)
+
+
+Writer = Callable[[Reservation], Awaitable[Checksums]]
+"""Writes blocks, and returns the bound checksums of the leading ones that are sound."""
+
+
+class Tiers:
+    def __init__(self, ranks: Ranks, background: Background, counters: Counter[str]) -> None:
+        self.all = [
+            Tier(name, BlockPool(slots, len(ranks))) for name, slots in ranks.capacities().items()
+        ]
+        self._ranks = ranks
+        self._background = background
+        self._counters = counters
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        return max((tier.pool.match(keys) for tier in self.all), default=0)
+
+    def pin(self, keys: Sequence[bytes]) -> Pinned:
+        return Pinned(self.all, keys)
+
+    def drop(self, keys: Sequence[bytes]) -> None:
+        for tier in self.all:
+            tier.pool.drop(keys)
+
+    async def settle(self, keys: Sequence[bytes], fetches: bool = True) -> None:
+        for tier in self.all:
+            if self.match(keys) < len(keys):
+                await tier.settle(keys, fetches)
+
+    def target(self, keys: Sequence[bytes]) -> Tier:
+        """The fastest tier with room for the whole chain, or else the last."""
+        for tier in self.all[:-1]:
+            room = tier.pool.capacity - tier.pool.counts().pinned
+            if len(keys) <= tier.pool.capacity and len(keys) - tier.pool.match(keys) <= room:
+                return tier
+        return self.all[-1]
+
+    async def save(self, keys: Sequence[bytes], pages: Sequence[int]) -> None:
+        """Copy whichever of these blocks are missing out of the engine's `pages`."""
+
+        async def write(target: Reservation) -> Checksums:
+            pool, end = target.tier.pool, target.start + len(target.slots)
+            new = keys[target.start : end]
+            # Listed already: a peer that asks for them early waits at the lease, and hits.
+            pool.on_change(new, True)
+            source = span(ENGINE, pages[target.start : end])
+            written = await self._copy(source, span(target.tier.name, target.slots))
+            pool.on_change([key for key in new[len(written.checksums) :] if key not in pool], False)
+            return bind(written.checksums, new)
+
+        self._counters["blocks_saved"] += await self.fill(self.target(keys), keys, write)
+
+    async def load(self, prefix: Pinned, pages: Sequence[int], start: int, end: int) -> bool:
+        """Copy blocks `start` to `end` of a prefix into the same places of `pages`."""
+        for run in prefix.runs(start, end):
+            target = span(ENGINE, pages[run.start : run.start + len(run.slots)])
+            if (await self._copy(run.span(), target)).error:
+                return False
+        return True
+
+    async def replicate(self, tier: Tier, keys: Sequence[bytes]) -> None:
+        """Give a tier as much of this prefix as any other has."""
+        if tier.pool.match(keys) == self.match(keys):
+            return
+
+        async def write(target: Reservation) -> Checksums:
+            done = [tier.pool.checksums[:0]]
+            for run in prefix.runs(target.start, target.start + len(target.slots)):
+                slots = target.slots[run.start - target.start :][: len(run.slots)]
+                if (await self._copy(run.span(), span(tier.name, slots))).error:
+                    break
+                done.append(run.checksums())
+            return np.concatenate(done)
+
+        with self.pin(keys) as prefix:
+            await self.fill(tier, keys[: prefix.blocks], write)
+
+    async def fill(
+        self, tier: Tier, keys: Sequence[bytes], write: Writer, from_peer: bool = False
+    ) -> int:
+        """Lengthen a tier's prefix of `keys` as far as there is room. Returns the blocks added."""
+        await tier.settle(keys, fetches=from_peer)
+        with Pinned([tier], keys) as held:
+            start = held.blocks
+            target = Reservation(tier, start, len(keys) - start)
+            if not len(target.slots):
+                return 0
+            fill = tier.fills[keys[start]] = Fill(asyncio.Event(), from_peer)
+            try:
+                checksums = await write(target)
+                tier.pool.commit(keys, start, target.slots[: len(checksums)], checksums)
+            finally:
+                target.release()
+                if tier.fills.get(keys[start]) is fill:
+                    del tier.fills[keys[start]]
+                fill.done.set()
+        if tier is not self.all[-1]:
+            kept = Pinned([tier], keys)
+            copy_down = self._background.spawn(self.replicate(self.all[-1], keys))
+            copy_down.add_done_callback(lambda _: kept.release())
+        return len(checksums)
+
+    async def _copy(self, source: Span, target: Span) -> Written:
+        job = Job(copy=Job.Copy(source=source, target=target))
+        written = await run_to_end(self._ranks.run(job))
+        if written.error:
+            self._counters["copy_failures"] += 1
+            log.warning("Copy from %s to %s failed: %s", source.space, target.space, written.error)
+        return written

@@ -1,0 +1,1 @@
+"""Models and real processes for the tests and the benchmarks. Not part of the package."""

@@ -1,0 +1,33 @@
+import pytest
+
+from kvstore.index import Index
+from testbed.stores import Mesh, eventually
+
+
+@pytest.fixture
+async def mesh(redis):
+    async with Mesh(redis.url) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+async def index(redis):
+    index = Index(redis.url)
+    yield index
+    await index.close()
+
+
+@pytest.fixture
+def listed(index):
+    """Waits until the index credits a node with exactly this many blocks of a chain."""
+
+    async def wait(node, chain, blocks=None):
+        card, wanted = node.store.card, len(chain.keys) if blocks is None else blocks
+
+        async def agrees():
+            await index.members()
+            return (await index.lookup(chain.keys, [card])).get(card.incarnation) == wanted
+
+        await eventually(agrees)
+
+    return wait

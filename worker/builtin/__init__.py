@@ -1,0 +1,1 @@
+"""The built-in engine: transformers models over a kvmesh store, behind OpenAI's API."""

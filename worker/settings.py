@@ -1,0 +1,16 @@
+from dataclasses import dataclass
+
+from kvstore.settings import StoreSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    model: str
+    """A folder, or a name on the hub."""
+    served_name: str
+    store: StoreSettings
+    port: int = 0
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    threads: int | None = None
+    gpu_share: float = 1.0
