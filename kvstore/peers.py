@@ -262,8 +262,8 @@ class Peers:
         """Time reads of whatever the peer's first slots hold. The bytes are thrown away."""
         region, tier = peer.probe_region, self._tiers.all[0]
         wanted = min(_PROBE_BYTES // self._ranks.arenas.ranks[0].block_bytes + 1, region.slots)
-        # A probe is not worth an eviction, beyond the one slot that it cannot do without.
-        target = Reservation(tier, 0, max(min(wanted, tier.pool.counts().free), 1))
+        # It leaves room for requests, and evicts no more than the one slot that it must have.
+        target = Reservation(tier, 0, max(min(wanted, tier.pool.counts().free // 16), 1))
         try:
             if not len(target.slots):
                 raise FetchError("every slot is in use")

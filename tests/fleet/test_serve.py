@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from testbed.fleets import Fleet, run_kvmesh, wait_until
 from testbed.models import REAL_MODEL, Reference
 
-QUESTION = [{"role": "user", "content": "Name three colours."}]
+QUESTION = [{"role": "user", "content": "Explain how rainbows form."}]
 
 
 @pytest.fixture(scope="module")
