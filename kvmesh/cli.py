@@ -13,6 +13,8 @@ _ENGINE_FLAGS = [
     "engine",
     "served_model_name",
     "cache",
+    "enable_lora",
+    "max_lora_rank",
     "dtype",
     "max_model_len",
     "host_cache",
@@ -49,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
     )
     for takes_model in (serve, worker):
         takes_model.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+        takes_model.epilog = "Arguments after -- go to vLLM."
     command(
         "router", "commands:router", "run a router as a plain process", ["redis", "host", "port"]
     )
@@ -59,7 +62,10 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    flags = parser().parse_args()
+    arguments = sys.argv[1:]
+    own = arguments.index("--") if "--" in arguments else len(arguments)
+    flags = parser().parse_args(arguments[:own])
+    flags.engine_arguments = tuple(arguments[own + 1 :])
     module, function = flags.run.split(":")
     try:
         settings = options.resolve(flags)

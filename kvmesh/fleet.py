@@ -23,6 +23,7 @@ from kvstore.network import LOOPBACK, is_loopback, listen, url_of
 from kvstore.settings import StoreSettings
 from router.app import Router, RouterSettings, running_router
 from worker.actor import ReplicaActor
+from worker.replica import gpus_needed, resolve_engine
 from worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ def worker_settings(settings: Namespace, replica: str) -> WorkerSettings:
         model=settings.model,
         served_name=settings.served_model_name or settings.model,
         port=settings.engine_port,
+        engine=resolve_engine(settings.engine, settings.engine_arguments),
+        engine_arguments=settings.engine_arguments,
+        enable_lora=settings.enable_lora,
+        max_lora_rank=settings.max_lora_rank,
         dtype=settings.dtype,
         max_model_len=settings.max_model_len,
         threads=settings.threads,
@@ -110,9 +115,18 @@ async def with_progress(doing: str, work: Awaitable[T]) -> T:
         task.cancel()
 
 
-def replica_resources(replicas: int, cpus: float, gpus: float) -> tuple[float, float]:
-    """Each replica's cores and GPU share. A share never spans two GPUs."""
+def replica_resources(
+    replicas: int, cpus: float, gpus: float, ranks: int = 1
+) -> tuple[float, float]:
+    """Each replica's cores and GPUs: one for each rank, or a share of one for a single rank."""
     gpu_share = 1 / math.ceil(replicas / gpus) if gpus else 0.0
+    if gpus and ranks > 1:
+        gpu_share = ranks
+        if replicas * ranks > gpus:
+            raise KVMeshError(
+                f"{replicas} replica(s) of {ranks} GPUs need more than the {gpus:.0f} here: "
+                "lower --replicas or the parallel sizes."
+            )
     cores = cpus // replicas or cpus / replicas
     # Ray counts in ten-thousandths, and rounding up would leave the last replica out.
     return math.floor(cores * 1e4) / 1e4, math.floor(gpu_share * 1e4) / 1e4
@@ -120,7 +134,12 @@ def replica_resources(replicas: int, cpus: float, gpus: float) -> tuple[float, f
 
 def _place_replicas(ray: ModuleType, settings: Namespace, folder: Path) -> list[Any]:
     machine = ray.cluster_resources()
-    cores, gpu_share = replica_resources(settings.replicas, machine["CPU"], machine.get("GPU", 0))
+    cores, gpu_share = replica_resources(
+        settings.replicas,
+        machine["CPU"],
+        machine.get("GPU", 0),
+        gpus_needed(worker_settings(settings, "any")),
+    )
     actor = ray.remote(num_cpus=cores, num_gpus=gpu_share, max_restarts=-1)(ReplicaActor)
     actors = []
     for number in range(settings.replicas):
@@ -131,7 +150,7 @@ def _place_replicas(ray: ModuleType, settings: Namespace, folder: Path) -> list[
             model=str(folder),
             port=0,
             threads=base.threads or max(int(cores), 1),
-            gpu_share=gpu_share,
+            gpu_share=min(gpu_share, 1.0) or 1.0,
             store=store,
         )
         actors.append(actor.remote(placed, {"HOME": os.path.expanduser("~")}))

@@ -40,6 +40,10 @@ def size(text: str) -> int:
     return int(float(parts[1]) * (1024 if parts[3] else 1000) ** power)
 
 
+def switch(text: str) -> bool:
+    return one_of("true", "false", "1", "0")(text.lower()) in ("true", "1")
+
+
 def share(text: str) -> float:
     if not (re.fullmatch(r"\d*\.?\d+", text) and 0 < float(text) <= 1):
         raise ValueError("a number above 0 and at most 1")
@@ -64,7 +68,11 @@ class Option:
 _PORT = whole_number(0, 65535)
 OPTIONS = {
     "replicas": Option("how many replicas to run", 1, whole_number(1, 4096)),
-    "engine": Option("auto or transformers", "auto", one_of("auto", "transformers")),
+    "engine": Option(
+        "vllm, transformers, or auto: vLLM if it is installed",
+        "auto",
+        one_of("auto", "vllm", "transformers"),
+    ),
     "host": Option("the address to listen on", "127.0.0.1"),
     "port": Option("the router's HTTP port; 0 takes a free one", 8000, _PORT),
     "engine_port": Option("the engine's HTTP port; 0 takes a free one", 0, _PORT),
@@ -73,6 +81,8 @@ OPTIONS = {
     "cache": Option(
         "shared between replicas, local to each, or off", "shared", one_of("shared", "local", "off")
     ),
+    "enable_lora": Option("let LoRA adapters be loaded", False, switch),
+    "max_lora_rank": Option("the highest rank that an adapter may have", 64, whole_number(1, 512)),
     "redis": Option("the Redis URL; `serve` starts a private server without one"),
     "replica_id": Option("this replica's name; the host's name and the pid by default", None, name),
     "dtype": Option(
@@ -95,8 +105,11 @@ def add_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
     parser.add_argument("--config", metavar="FILE", help="a TOML file of these settings")
     for key in names:
         option = OPTIONS[key]
-        default = "" if option.default is None else f" (default: {option.default})"
-        parser.add_argument(_flag(key), help=option.help + default)
+        if option.parse is switch:
+            parser.add_argument(_flag(key), help=option.help, action="store_const", const=True)
+        else:
+            default = "" if option.default is None else f" (default: {option.default})"
+            parser.add_argument(_flag(key), help=option.help + default)
 
 
 def resolve(flags: argparse.Namespace) -> argparse.Namespace:

@@ -44,6 +44,9 @@ class Activity:
     def __init__(self) -> None:
         self.changed = Pulse()
         self.reported = 0
+        self.kv_tokens = 0
+        """How many tokens the engine's KV memory holds."""
+        self.resident_adapters: list[str] = []
         self._prefilling: set[Progress] = set()
         self._decoding: set[Progress] = set()
         self._reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
@@ -51,6 +54,11 @@ class Activity:
     @property
     def decoding(self) -> int:
         return len(self._decoding)
+
+    @property
+    def running_tokens(self) -> int:
+        running = (*self._prefilling, *self._decoding)
+        return sum(max(progress.computed, progress.prompt_tokens) for progress in running)
 
     def arrive(self, progress: Progress) -> None:
         self._prefilling.add(progress)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,25 +18,27 @@ _READ_BYTES = 1 << 20
 _INCIDENTAL = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"})
 
 
-def locate_model(source: str) -> Path:
-    """A model's folder, downloaded first if `source` is a name on the Hugging Face hub."""
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download
+def locate(source: str, kind: str, files: list[str]) -> Path:
+    """`source` if it is a folder. Otherwise it is a name on the hub, and is downloaded."""
+    if os.path.isdir(folder := os.path.expanduser(source)):
+        return Path(folder).resolve()
+    from huggingface_hub import snapshot_download
 
-        try:
-            folder = Path(
-                snapshot_download(source, allow_patterns=_MODEL_FILES, ignore_patterns="*/*")
-            )
-        # The hub's client raises its own errors, its HTTP library's, OSError and ValueError.
-        except Exception as error:
-            raise KVMeshError(
-                f"Model {source!r} is not a folder and could not be downloaded "
-                f"({type(error).__name__}): check the name, the network and HF_TOKEN."
-            ) from error
+    try:
+        return Path(snapshot_download(source, allow_patterns=files, ignore_patterns="*/*"))
+    # The hub's client raises its own errors, its HTTP library's, OSError and ValueError.
+    except Exception as error:
+        raise KVMeshError(
+            f"{kind} {source[:500]!r} is not a folder and could not be downloaded "
+            f"({type(error).__name__}): check the name, the network and HF_TOKEN."
+        ) from error
+
+
+def locate_model(source: str) -> Path:
+    folder = locate(source, "Model", _MODEL_FILES)
     if not ((folder / "config.json").is_file() and any(folder.glob("*.safetensors"))):
         raise KVMeshError(f"{source} needs a config.json and weights in .safetensors files.")
-    return folder.resolve()
+    return folder
 
 
 def model_id(served_name: str) -> str:

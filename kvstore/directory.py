@@ -131,10 +131,10 @@ class Directory:
             self.meter.loads.observe((tokens,), time.monotonic() - started)
         return loaded
 
-    async def save(self, keys: Sequence[bytes], pages: Sequence[int]) -> None:
-        """Store and publish a chain from its first block. Keep `pages` intact until this ends."""
+    async def save(self, chain: BlockChain, blocks: int, pages: Sequence[int]) -> None:
+        """Store and publish a chain's first `blocks`. Keep their `pages` intact until this ends."""
         if self.tiers.all:
-            await self.tiers.save(keys, pages)
+            await self.tiers.save(chain.keys[:blocks], pages)
             self.activity.changed.fire()
 
     def costs(self) -> CostModel:
@@ -150,6 +150,9 @@ class Directory:
             costs=Costs(**dataclasses.asdict(costs)),
             queue=self.activity.queue(costs),
             decoding=self.activity.decoding,
+            kv_tokens=self.activity.kv_tokens,
+            running_tokens=self.activity.running_tokens,
+            resident_adapters=self.activity.resident_adapters,
             peers=len(self.peers),
             set_aside=self.peers.set_aside,
             counters=self.counters,

@@ -15,7 +15,8 @@ from kvstore.http import ApiError
 from kvstore.index import Index
 from kvstore.stubs.kvmesh_pb2 import Report
 from router.fleet import Fleet
-from router.proxy import Proxy
+from router.placement import Placer
+from router.proxy import ROUTES, Proxy
 from router.records import Records
 from router.replica import Replica
 
@@ -40,12 +41,11 @@ class Router:
         self._savings = Savings()
         self._created = int(time.time())
         self.fleet = Fleet(index, session, settings.secret, self._add_report)
-        proxy = Proxy(self.fleet, index, self._records, session)
+        proxy = Proxy(self.fleet, Placer(index), self._records, session)
         self.app = http.application()
         self.app.add_routes(
             [
-                web.post("/v1/completions", proxy.forward),
-                web.post("/v1/chat/completions", proxy.forward),
+                *(web.post(route, proxy.forward) for route in ROUTES),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),

@@ -1,7 +1,12 @@
 """Finding out what each replica holds of a request, and booking it on the best."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
 
 from kvstore.index import Index
 from kvstore.keys import BlockChain
@@ -43,24 +48,64 @@ class Whereabouts:
         )
 
 
-async def locate(
-    index: Index, replicas: list[Replica], prompt: Prompt, body_bytes: int, salt: str
-) -> Whereabouts:
-    groups: dict[tuple[bytes, Prompter], list[Replica]] = {}
-    for replica in replicas:
-        groups.setdefault((replica.card.identity, replica.prompter), []).append(replica)
-    found = Whereabouts({}, {})
-    for group in groups.values():
-        if body_bytes <= _INLINE_BYTES:
-            chain = _chain(group[0], prompt, salt)
-        else:
-            chain = await asyncio.to_thread(_chain, group[0], prompt, salt)
-        found.chains |= dict.fromkeys(group, chain)
-        found.held |= await index.lookup(chain.reusable(), [replica.card for replica in group])
-    return found
+class Query(NamedTuple):
+    """What the choice of replica needs to know of a request."""
+
+    id: str
+    tenant: str
+    route: str
+    body: bytes
+    """As the engine will get it."""
+    salt: str
+    adapter: str = ""
 
 
-def _chain(replica: Replica, prompt: Prompt, salt: str) -> BlockChain:
+class Booking(NamedTuple):
+    replica: Replica
+    prediction: Prediction
+    prompt_tokens: int
+
+
+class Placer:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    async def locate(self, query: Query, replicas: list[Replica]) -> Whereabouts:
+        groups: dict[tuple[bytes, Prompter], list[Replica]] = {}
+        for replica in replicas:
+            groups.setdefault((replica.card.identity, replica.prompter), []).append(replica)
+        found = Whereabouts({}, {})
+        for group in groups.values():
+            if len(query.body) <= _INLINE_BYTES:
+                chain = _chain(group[0], query)
+            else:
+                chain = await asyncio.to_thread(_chain, group[0], query)
+            found.chains |= dict.fromkeys(group, chain)
+            found.held |= await self._index.lookup(chain.reusable(), [r.card for r in group])
+        return found
+
+    @contextlib.asynccontextmanager
+    async def book(
+        self, query: Query, found: Whereabouts, allowed: Callable[[Replica], bool]
+    ) -> AsyncIterator[Booking | None]:
+        """The request counts against the replica until the block ends.
+
+        `allowed` is asked at the moment of choosing. None if it rules out every located replica.
+        """
+        if not (choices := [replica for replica in found.chains if allowed(replica)]):
+            yield None
+            return
+        replica, prediction = found.choose(choices)
+        replica.unreported[query.id] = prediction.service
+        replica.sent.insert(found.chains[replica].keys)
+        try:
+            yield Booking(replica, prediction, len(found.chains[replica]))
+        finally:
+            replica.unreported.pop(query.id, None)
+
+
+def _chain(replica: Replica, query: Query) -> BlockChain:
     limit = replica.description.max_model_len
+    prompt = msgspec.json.decode(query.body, type=Prompt)
     tokens = replica.prompter.tokens(prompt, limit * _CHARACTERS_PER_TOKEN)
-    return BlockChain(replica.identity.for_request(salt), tokens[:limit])
+    return BlockChain(replica.identity.for_request(query.salt, query.adapter), tokens[:limit])

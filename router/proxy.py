@@ -12,31 +12,32 @@ from aiohttp import web
 from kvstore import http
 from kvstore.http import ApiError
 from kvstore.identity import OPEN_TENANT, Scope
-from kvstore.index import Index
 from router.fleet import Fleet
-from router.placement import locate
-from router.prompts import Prompt
+from router.placement import Placer, Query
 from router.records import Record, Records
 from router.replica import Replica
 
 log = logging.getLogger(__name__)
 
+# Each of these either delivers the tenant's salt to the engine or computes no KV.
+ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 REPLICA_HEADER, REQUEST_HEADER = "x-kvmesh-replica", "x-request-id"
 # With these a client could reach another's blocks, or jump the queue.
 _ROUTERS_FIELDS = ("cache_salt", "priority", "kv_transfer_params", "request_id")
+_CONVERSATIONS = ("messages", "input", "system")
 _MAX_ATTEMPTS = 3
 
 
-class Envelope(Prompt, kw_only=True):
+class Envelope(msgspec.Struct):
     model: str
     cache_salt: str | None = None
 
 
 class Proxy:
     def __init__(
-        self, fleet: Fleet, index: Index, records: Records, session: aiohttp.ClientSession
+        self, fleet: Fleet, placer: Placer, records: Records, session: aiohttp.ClientSession
     ) -> None:
-        self._fleet, self._index, self._records, self._session = fleet, index, records, session
+        self._fleet, self._placer, self._records, self._session = fleet, placer, records, session
 
     async def forward(self, call: web.Request) -> web.StreamResponse:
         started = time.monotonic()
@@ -45,27 +46,26 @@ class Proxy:
         replicas = self._serving(request.model)
         choices = _pinned(call, replicas)
         salt = Scope.of_tenant(OPEN_TENANT).salt(request.cache_salt)
-        outgoing = _with_salt(body, salt)
-        found = await locate(self._index, replicas, request, len(body), salt)
         record = Record(id=uuid.uuid4().hex, tenant=OPEN_TENANT, model=request.model)
+        query = Query(record.id, record.tenant, call.path, _outgoing(body, salt), salt)
+        found = await self._placer.locate(query, replicas)
         self._records.add(record)
-        while choices and record.attempts < _MAX_ATTEMPTS:
-            replica, prediction = found.choose(choices)
-            chain = found.chains[replica]
-            record.attempts += 1
-            record.replica, record.prompt_tokens = replica.id, len(chain)
-            record.routing_ms = 1e3 * (time.monotonic() - started)
-            record.predicted_cached_tokens = prediction.cached_tokens
-            record.predicted_ttft_ms = record.routing_ms + 1e3 * prediction.ttft
-            replica.unreported[record.id] = prediction.service
-            replica.sent.insert(chain.keys)
-            try:
-                return await self._relay(call, replica, outgoing, record, started)
-            except aiohttp.ClientError as error:
-                log.warning("Replica %s dropped a request: %r", replica.id, error)
-                choices = [other for other in choices if other is not replica and other.ready]
-            finally:
-                replica.unreported.pop(record.id, None)
+        while record.attempts < _MAX_ATTEMPTS:
+            async with self._placer.book(
+                query, found, lambda r: r.ready and r in choices
+            ) as booking:
+                if booking is None:
+                    break
+                replica, prediction, record.prompt_tokens = booking
+                record.attempts += 1
+                record.replica, record.routing_ms = replica.id, 1e3 * (time.monotonic() - started)
+                record.predicted_cached_tokens = prediction.cached_tokens
+                record.predicted_ttft_ms = record.routing_ms + 1e3 * prediction.ttft
+                try:
+                    return await self._relay(call, replica, query.body, record, started)
+                except aiohttp.ClientError as error:
+                    log.warning("Replica %s dropped a request: %r", replica.id, error)
+                    choices.remove(replica)
         record.status = 503
         raise ApiError(503, f"Replica {record.replica} failed, and no other can take the request.")
 
@@ -117,14 +117,28 @@ async def _next_chunk(
 
 def _pinned(call: web.Request, replicas: list[Replica]) -> list[Replica]:
     if (wanted := call.headers.get(REPLICA_HEADER)) is None:
-        return replicas
+        return list(replicas)
     if chosen := [replica for replica in replicas if replica.id == wanted]:
         return chosen
     ready = ", ".join(replica.id for replica in replicas)
     raise ApiError(404, f"No ready replica is named {wanted[:200]!r}. Ready: {ready}.")
 
 
-def _with_salt(body: bytes, salt: str) -> bytes:
+def _outgoing(body: bytes, salt: str) -> bytes:
     fields = http.decode(body, dict[str, msgspec.Raw])
-    kept = {name: value for name, value in fields.items() if name not in _ROUTERS_FIELDS}
+    kept: dict[str, object] = {k: v for k, v in fields.items() if k not in _ROUTERS_FIELDS}
+    for name in kept.keys() & _CONVERSATIONS:
+        kept[name] = _without_media_ids(http.decode(fields[name], object))
     return msgspec.json.encode({**kept, "cache_salt": salt})
+
+
+def _without_media_ids(conversation: object) -> object:
+    """vLLM would take a client's `uuid` for the content's hash, in a cache that has no salt."""
+    pending = [conversation]
+    while pending:
+        if isinstance(item := pending.pop(), list):
+            pending += item
+        elif isinstance(item, dict):
+            item.pop("uuid", None)
+            pending += (item.get("content"), item.get("output"))
+    return conversation

@@ -91,7 +91,7 @@ class Node:
             for page, key in enumerate(chain.keys):
                 kv[page] = self.content(key, rank)
         self._synchronize()
-        await self.store.save(chain.keys, range(len(chain.keys)))
+        await self.store.save(chain, len(chain.keys), range(len(chain.keys)))
 
     async def reuse(self, chain):
         """Restore and load a chain and check its bytes. Returns (local, peer) blocks."""

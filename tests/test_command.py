@@ -82,3 +82,9 @@ def test_a_bad_setting_is_named(tmp_path):
 )
 def test_replicas_split_the_cores_and_gpus(replicas, cpus, gpus, share):
     assert replica_resources(replicas, cpus, gpus) == share
+
+
+def test_a_parallel_replica_gets_a_whole_gpu_for_each_rank():
+    assert replica_resources(2, 16, 4, ranks=2) == (8, 2)
+    with pytest.raises(KVMeshError, match="need more than the 4 here"):
+        replica_resources(3, 16, 4, ranks=2)

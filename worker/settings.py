@@ -9,6 +9,10 @@ class WorkerSettings:
     """A folder, or a name on the hub."""
     served_name: str
     store: StoreSettings
+    engine: str = "transformers"
+    engine_arguments: tuple[str, ...] = ()
+    enable_lora: bool = False
+    max_lora_rank: int = 64
     port: int = 0
     dtype: str = "auto"
     max_model_len: int | None = None

@@ -224,7 +224,7 @@ class Engine:
         blocks = sequence.progress.computed // BLOCK_SIZE
         if blocks > sequence.saved_blocks:
             sequence.saved_blocks = blocks
-            save = self._store.save(sequence.chain.keys[:blocks], sequence.pages)
+            save = self._store.save(sequence.chain, blocks, sequence.pages)
             sequence.saves.append(self._background.spawn(save))
         if sequence.generated <= 1:
             self._store.activity.changed.fire()

@@ -70,6 +70,7 @@ async def builtin_replica(settings: WorkerSettings, listener: socket.socket) -> 
         )
         store = Directory(_identity(settings, model), arenas, settings.store, description)
         stack.push_async_callback(store.close)
+        store.activity.kv_tokens = cache.capacity * BLOCK_SIZE
         compute = stack.enter_context(ThreadPoolExecutor(1, "kvmesh-compute"))
         for step in await asyncio.wrap_future(compute.submit(list, runner.calibrate(max_length))):
             store.meter.observe_step(step.tokens, step.pairs, step.seconds, lasting=True)
