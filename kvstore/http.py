@@ -20,10 +20,15 @@ EVENT_STREAM = "text/event-stream"
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.headers = status, headers or {}
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -66,7 +71,9 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except ApiError as error:
-        return json_response(error.body, error.status)
+        response = json_response(error.body, error.status)
+        response.headers.update(error.headers)
+        return response
     except web.HTTPError as error:
         message = f"{request.method} {request.path[:200]!r}: {error.text}"
         return json_response(ApiError(error.status, message).body, error.status)
