@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Ikvstore/stubs=proto proto/kvmesh.proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Ikvstore/stubs=proto proto/*.proto
 
 .PHONY: demo test lint setup redis stubs bench
 

@@ -18,9 +18,9 @@ class Pages:
     engine gives all its layers as one view where it can.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], layers: int = 1) -> None:
         self.parts = [_as_words(tensor) for tensor in tensors]
-        self.device = tensors[0].device
+        self.device, self.dtype, self.layers = tensors[0].device, tensors[0].dtype, layers
         self._sizes = [part[0].nbytes for part in self.parts]
         # Checksums read a slot as 64-bit words.
         self.block_bytes = -(-sum(self._sizes) // 8) * 8

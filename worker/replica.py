@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from kvstore.errors import KVMeshError
 from kvstore.network import listen, url_of
 from worker.settings import WorkerSettings
+from worker.vllm.arguments import ranks_in
+from worker.vllm.replica import vllm_replica
 
 
 def resolve_engine(engine: str, engine_arguments: Sequence[str]) -> str:
@@ -20,14 +22,19 @@ def resolve_engine(engine: str, engine_arguments: Sequence[str]) -> str:
 
 
 def gpus_needed(settings: WorkerSettings) -> int:
-    return 1
+    return ranks_in(settings.engine_arguments) if settings.engine == "vllm" else 1
 
 
 @contextlib.asynccontextmanager
 async def replica(settings: WorkerSettings) -> AsyncIterator[str]:
     """Serves at the URL given while the block runs."""
     with listen(settings.store.host, settings.port) as listener:
-        from worker.builtin.replica import builtin_replica  # Takes seconds, so after the port.
+        url = url_of(listener)
+        if settings.engine == "vllm":
+            engine = vllm_replica(settings, listener)
+        else:
+            from worker.builtin.replica import builtin_replica  # Takes seconds, so after the port.
 
-        async with builtin_replica(settings, listener):
-            yield url_of(listener)
+            engine = builtin_replica(settings, listener)
+        async with engine:
+            yield url

@@ -1,0 +1,1 @@
+"""The parts of the vLLM connector, whose entry point is `kvstore.connector`."""

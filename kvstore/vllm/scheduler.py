@@ -1,0 +1,291 @@
+"""The connector in vLLM's scheduler. It only starts work on the store's loop, and never waits.
+
+vLLM is told of a prefix only once it is verified and pinned in this replica's own store. So a
+failed fetch is just a shorter offer, and only the last copy, into the engine, can still fail.
+"""
+
+import logging
+import time
+from bisect import bisect_left
+from collections import Counter, deque
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from kvstore.cost import attention_pairs
+from kvstore.vllm import loop
+from kvstore.vllm.holds import Hold, Holds
+from kvstore.vllm.keys import Keys
+from kvstore.vllm.membership import Member
+from kvstore.vllm.messages import Plan, RankReport, Receipt
+from kvstore.vllm.metrics import Stats, bypass_counter
+from kvstore.vllm.options import Options
+from kvstore.vllm.sequence import Restore, Sequence
+
+log = logging.getLogger(__name__)
+
+# A save holds all of a request's pages, so an answer is saved in batches, and at its end.
+_ANSWER_SAVE_TOKENS = 256
+
+
+class _Step(NamedTuple):
+    number: int
+    planned: float
+    sequences: list[Sequence]
+    tokens: int
+    pairs: int
+
+
+class SchedulerSide:
+    def __init__(self, config: Any, options: Options) -> None:
+        self._config, self._options = config, options
+        self._member: Member | None = None
+        self._sequences: dict[str, Sequence] = {}
+        self._keying: list[Sequence] = []
+        self._loads: dict[Sequence, Future[bool]] = {}
+        self._failed_loads: list[str] = []
+        self._last_saves: list[tuple[Sequence, Hold]] = []
+        self._steps: deque[_Step] = deque()
+        self._step_number, self._step_ended = 0, 0.0
+        self._logged: set[str] = set()
+        self._reported: dict[str, int] = {}
+
+    def bind(self, manager: Any) -> None:
+        self._manager, self._holds = manager, Holds(manager)
+        groups = manager.coordinator.single_type_managers
+        self._block: int = groups[0].block_size if groups else self._config.cache_config.block_size
+
+    def start(self, ranks: list[RankReport]) -> None:
+        pages = self._manager.block_pool.num_gpu_blocks
+        self._member = Member(self._config, self._options, ranks, self._block, pages)
+        self._store, self._background = self._member.store, self._member.background
+        self._refusal = self._member.refusal
+        self._logged.add(self._refusal)
+        self._keys = Keys(self._store.identity, self._config.model_config.multimodal_config)
+
+    def close(self) -> None:
+        if member := self._member:
+            self._member = None
+            self._keys.close()
+            member.close()
+
+    def stop_sharing(self) -> None:
+        """vLLM resets a connector when its weights have changed, and does not say to what."""
+        self._refusal = "a reset of the cache, which may mean new weights"
+        for sequence in self._sequences.values():
+            self._bypass(sequence, self._refusal)
+
+    def arrive(self, request: Any) -> None:
+        sequence = self._sequences[request.request_id] = Sequence.of(request)
+        loop.call(self._store.activity.arrive, sequence.progress)
+        if self._refusal:
+            self._bypass(sequence, self._refusal)
+        elif self._store.tiers.all:
+            sequence.keying = self._keys.chain(request)
+            self._keying.append(sequence)
+            self._collect_keys()
+
+    def may_load(self, request: Any) -> bool:
+        sequence = self._sequences[request.request_id]
+        return bool(sequence.keying or sequence.restore)
+
+    def offer(self, request: Any, engine_tokens: int) -> int | None:
+        """Tokens that the store can add to vLLM's own hit, or None until that is known."""
+        sequence = self._sequences[request.request_id]
+        sequence.first_computed, sequence.engine_blocks = None, engine_tokens // self._block
+        self._collect_keys()
+        if sequence.keying:
+            return None
+        self._restore_if_useful(sequence)
+        if not (restore := sequence.restore):
+            return 0
+        if not restore.done:
+            return None
+        blocks = restore.prefix.blocks if restore.prefix else 0
+        return max(blocks - sequence.engine_blocks, 0) * self._block
+
+    def admit(self, request: Any, tokens: int) -> None:
+        """vLLM has found pages for the request, and takes `tokens` of the offer."""
+        sequence = self._sequences[request.request_id]
+        if not tokens:
+            sequence.abandon_restore()
+            return
+        restore, start = sequence.restore, sequence.engine_blocks
+        assert restore
+        sequence.restore, end = None, start + tokens // self._block
+        pages = self._manager.get_block_ids(request.request_id)[0]
+        self._loads[sequence] = loop.submit(self._load(sequence, restore, pages, start, end))
+
+    def leave(self, request: Any) -> None:
+        if (sequence := self._sequences.pop(request.request_id, None)) is None:
+            return
+        sequence.abandon_restore()
+        self._note_progress(sequence)
+        loop.call(self._store.activity.leave, sequence.progress)
+        blocks = sequence.settled_tokens() // self._block
+        if sequence.chain is not None and blocks > sequence.saved_blocks:
+            # vLLM frees the pages now, and hands over the receipt of the last step only later.
+            self._last_saves.append((sequence, self._holds.take(request, blocks)))
+
+    def plan_step(self, scheduled: dict[str, int]) -> Plan:
+        """vLLM has not yet added the `scheduled` tokens to what it counts as computed."""
+        now, sequences, pairs = time.monotonic(), [], 0
+        for request_id, tokens in scheduled.items():
+            sequence = self._sequences[request_id]
+            computed = sequence.request.num_computed_tokens
+            if sequence.first_computed is None:
+                self._begin(sequence, computed, now)
+            sequences.append(sequence)
+            pairs += attention_pairs(computed + tokens, computed)
+        self._collect_keys()
+        self._step_number += 1
+        self._steps.append(_Step(self._step_number, now, sequences, sum(scheduled.values()), pairs))
+        failed, self._failed_loads = self._failed_loads, []
+        return Plan(self._step_number, failed)
+
+    def end_step(self, receipt: Receipt) -> list[str]:
+        """Every rank has finished a step. Returns the requests whose loads have succeeded."""
+        for load in receipt.adapter_loads:
+            self._keys.adapters.note(load)
+        while self._steps and self._steps[0].number <= receipt.step:
+            step = self._steps.popleft()
+            self._measure(step)
+            for sequence in step.sequences:
+                self._advance(sequence)
+        for sequence, hold in self._last_saves:
+            self._save(sequence, hold)
+        self._last_saves.clear()
+        self._holds.release_idle()
+        return self._collect_loads()
+
+    def holds_pages(self) -> bool:
+        return bool(self._holds)
+
+    def will_free_pages(self) -> bool:
+        return self._holds.will_free()
+
+    def stats(self) -> Stats | None:
+        counters = dict(self._store.counters)
+        if counters == self._reported:
+            return None
+        growth, self._reported = Counter(counters) - Counter(self._reported), counters
+        return Stats(data=dict(growth))
+
+    def _collect_keys(self) -> None:
+        """Start restores for requests that are still far back in vLLM's queue, too."""
+        for sequence in [s for s in self._keying if s.keying and s.keying.done()]:
+            self._keying.remove(sequence)
+            keying, sequence.keying = sequence.keying, None
+            assert keying
+            if error := keying.exception():
+                log.error("Digesting a request failed", exc_info=error)
+            found = self._refusal or ("an input that has no digest" if error else keying.result())
+            if isinstance(found, str):
+                self._bypass(sequence, found)
+            elif not sequence.request.is_finished():
+                sequence.chain = found
+                sequence.engine_blocks = self._blocks_in_engine(sequence.request)
+                self._restore_if_useful(sequence)
+
+    def _blocks_in_engine(self, request: Any) -> int:
+        """A forecast: vLLM looks for itself only when the request's turn comes."""
+        pool = self._manager.block_pool
+        stride = self._block // pool.hash_block_size
+        hashes = request.block_hashes[stride - 1 :: stride]
+        return bisect_left(hashes, True, key=lambda block: not pool.get_cached_block(block, [0]))
+
+    def _restore_if_useful(self, sequence: Sequence) -> None:
+        """On a busy engine, waiting for a restore costs a step, so skip one that cannot help."""
+        if sequence.chain is None or not sequence.may_load:
+            return
+        held = sequence.engine_blocks
+        sequence.progress.computed = max(sequence.progress.computed, held * self._block)
+        if held >= (sequence.request.num_tokens - 1) // self._block:
+            sequence.abandon_restore()
+        elif not sequence.restore:
+            chain = sequence.keys_up_to_date()
+            # Both are only hints when read from this thread. The restore itself is exact.
+            if len(self._store.peers) or self._store.tiers.match(chain.keys) > held:
+                sequence.restore = Restore(self._store, self._background, chain, held)
+
+    async def _load(
+        self, sequence: Sequence, restore: Restore, pages: list[int], start: int, end: int
+    ) -> bool:
+        progress, prefix = sequence.progress, restore.prefix
+        assert prefix
+        progress.computed = end * self._block
+        if not await restore.load(pages, start, end):
+            return False
+        self._store.counters["blocks_loaded"] += end - start
+        if not sequence.has_token:
+            progress.peer_tokens = max(end - max(prefix.local_blocks, start), 0) * self._block
+            progress.source, progress.transfer_seconds = prefix.source, restore.seconds
+        return True
+
+    def _collect_loads(self) -> list[str]:
+        loaded = []
+        for sequence in [sequence for sequence, load in self._loads.items() if load.done()]:
+            load, request_id = self._loads.pop(sequence), sequence.request.request_id
+            if not load.exception() and load.result():
+                loaded.append(request_id)
+            else:
+                log.warning("A load failed, so it is computed", exc_info=load.exception())
+                sequence.may_load = False
+                self._failed_loads.append(request_id)
+                self._count("loads_failed")
+        return loaded
+
+    def _begin(self, sequence: Sequence, computed: int, now: float) -> None:
+        progress, lora = sequence.progress, self._config.lora_config
+        sequence.first_computed = progress.computed = computed
+        if progress.prefill_started is None:
+            progress.prefill_started, progress.local_tokens = now, computed - progress.peer_tokens
+        if sequence.chain is not None and (adapter := sequence.chain.identity.adapter):
+            activity = self._store.activity
+            others = [other for other in activity.resident_adapters if other != adapter]
+            activity.resident_adapters = [adapter, *others][: lora.max_cpu_loras]
+
+    def _measure(self, step: _Step) -> None:
+        # With steps in flight, one starts when the one before it ends.
+        started, self._step_ended = max(step.planned, self._step_ended), time.monotonic()
+        if step.tokens > len(step.sequences):
+            seconds = self._step_ended - started
+            loop.call(self._store.meter.observe_step, step.tokens, step.pairs, seconds)
+
+    def _advance(self, sequence: Sequence) -> None:
+        request = sequence.request
+        if sequence.chain is not None and (doubt := self._keys.doubt(request)):
+            self._bypass(sequence, doubt)
+        if request.is_finished():
+            return
+        least = max(_ANSWER_SAVE_TOKENS // self._block, 1) if sequence.has_token else 1
+        self._note_progress(sequence)
+        blocks = sequence.settled_tokens() // self._block
+        if sequence.chain is not None and blocks >= sequence.saved_blocks + least:
+            self._save(sequence, self._holds.take(request, blocks))
+
+    def _note_progress(self, sequence: Sequence) -> None:
+        progress, activity = sequence.progress, self._store.activity
+        progress.computed = sequence.settled_tokens() or progress.computed
+        if sequence.has_token:
+            return
+        if sequence.request.num_output_tokens:
+            sequence.has_token = True
+            loop.call(activity.first_token, progress, time.monotonic())
+        else:
+            loop.call(activity.changed.fire)
+
+    def _save(self, sequence: Sequence, hold: Hold) -> None:
+        if sequence.chain is not None:
+            sequence.saved_blocks = blocks = len(hold.blocks)
+            hold.until(self._store.save(sequence.keys_up_to_date(), blocks, hold.pages))
+
+    def _bypass(self, sequence: Sequence, reason: str) -> None:
+        sequence.chain = None
+        sequence.abandon_restore()
+        self._count(bypass_counter(reason))
+        if reason not in self._logged:
+            self._logged.add(reason)
+            log.warning("Requests bypass the store because of %s", reason)
+
+    def _count(self, name: str) -> None:
+        loop.call(self._store.counters.update, [name])

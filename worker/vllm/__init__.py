@@ -1,0 +1,1 @@
+"""vLLM as the engine: a child process, with the connector inside it."""

@@ -1,0 +1,81 @@
+"""Starting vLLM, watching it, and making sure that it ends with the worker."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Iterator
+
+from kvstore.checkpoint import locate_model
+from kvstore.children import child_process
+from kvstore.errors import KVMeshError
+from kvstore.network import url_of
+from kvstore.vllm.health import until_served
+from worker.settings import WorkerSettings
+from worker.vllm.arguments import command_line, environment, is_cpu_build
+from worker.vllm.output import Output
+
+# -P keeps a worker.py in the current folder from hiding this package.
+SERVE = [sys.executable, "-P", "-m", "worker.vllm.serve"]
+# The shell leaves a watcher in vLLM's process group, and becomes vLLM. When the worker dies, by
+# whatever signal, its end of the pipe closes and the watcher kills the whole group.
+_TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 8
+
+
+@contextlib.asynccontextmanager
+async def vllm_replica(settings: WorkerSettings, listener: socket.socket) -> AsyncIterator[None]:
+    """Serves while the block runs. If vLLM ends first, the block ends with vLLM's error."""
+    url, on_cpu = url_of(listener), is_cpu_build()
+    command = command_line(settings, listener.getsockname()[1], on_cpu)
+    command[0] = str(locate_model(settings.model))
+    with _kept_for_another(listener), _running(command, environment(settings, on_cpu)) as process:
+        output = Output(process)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(_watch(process, output))
+                await until_served(url)
+                yield
+                watching.cancel()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+
+@contextlib.contextmanager
+def _kept_for_another(listener: socket.socket) -> Iterator[None]:
+    """A socket that is bound and not listening lets vLLM have the port, and no chance comer."""
+    address = listener.getsockname()
+    with socket.socket(listener.family) as keeper:
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.close()
+        keeper.bind(address)
+        yield
+
+
+@contextlib.contextmanager
+def _running(command: list[str], variables: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+    with child_process(
+        ["sh", "-c", _TIED_TO_STDIN, "sh", *SERVE, *command],
+        _GRACE_SECONDS,
+        env=variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as process:
+        yield process
+
+
+async def _watch(process: "subprocess.Popen[bytes]", output: Output) -> None:
+    while process.poll() is None:
+        await asyncio.sleep(_POLL_SECONDS)
+    # What is left of its group would keep the GPU, and the output open.
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    cause = await asyncio.to_thread(output.cause)
+    if process.returncode == -signal.SIGKILL and not cause:
+        cause = "it was killed, most often for want of memory"
+    raise KVMeshError(f"vLLM exited with status {process.returncode}: {cause or 'see its log'}")
