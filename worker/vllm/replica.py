@@ -19,7 +19,7 @@ from worker.vllm.arguments import command_line, environment, is_cpu_build
 from worker.vllm.output import Output
 
 # -P keeps a worker.py in the current folder from hiding this package.
-SERVE = [sys.executable, "-P", "-m", "worker.vllm.serve"]
+SERVE = [sys.executable, "-P", "-m", "worker.vllm.command", "serve"]
 # The shell leaves a watcher in vLLM's process group, and becomes vLLM. When the worker dies, by
 # whatever signal, its end of the pipe closes and the watcher kills the whole group.
 _TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'

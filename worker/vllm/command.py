@@ -1,4 +1,4 @@
-"""`vllm serve`, also for the CPU test build, on whose name the command itself fails."""
+"""The `vllm` command, also for the CPU test build, on whose name the real one fails."""
 
 import importlib.metadata
 import sys
@@ -19,5 +19,5 @@ if __name__ == "__main__":
     importlib.metadata.version = _version_of_any_build
     from vllm.entrypoints.cli.main import main
 
-    sys.argv[:1] = ["vllm", "serve"]
+    sys.argv[0] = "vllm"
     main()
