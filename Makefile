@@ -60,6 +60,6 @@ redis:
 	  vllm==$(VLLM_NEWEST) 'meteorjson>=3.13,<4'
 	touch $@
 
-.venv-lmcache/installed: scripts/install-lmcache.sh
-	PYTHON=$(PYTHON) VLLM_NEWEST=$(VLLM_NEWEST) sh scripts/install-lmcache.sh .venv-lmcache
+.venv-lmcache/installed: scripts/install-lmcache.sh | .venv-vllm/installed
+	PYTHON=$(PYTHON) sh scripts/install-lmcache.sh .venv-lmcache
 	touch $@
