@@ -1,6 +1,10 @@
 """Talking to a running fleet."""
 
+import asyncio
+import json
 import time
+from argparse import Namespace
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import aiohttp
@@ -8,7 +12,7 @@ import msgspec
 
 from kvstore.errors import KVMeshError
 
-_ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_READ_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class Timed(NamedTuple):
@@ -29,10 +33,12 @@ class Timed(NamedTuple):
 
 
 class FleetClient:
-    def __init__(self, url: str, key: str = "") -> None:
+    def __init__(self, url: str, key: str = "", admin_key: str = "") -> None:
+        """With `admin_key` beside a tenant's `key`, requests can be pinned to a replica."""
+        headers = {"Authorization": key and f"Bearer {key}", "x-kvmesh-admin-key": admin_key}
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else None,
+            headers={name: value for name, value in headers.items() if value},
             timeout=aiohttp.ClientTimeout(total=None),
         )
 
@@ -42,9 +48,15 @@ class FleetClient:
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
 
-    async def get(self, path: str) -> Any:
+    async def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """A GET, or with a body a POST, which may take as long as it needs."""
+        method, timeout = (
+            ("GET", _READ_TIMEOUT) if body is None else ("POST", self._session.timeout)
+        )
         try:
-            async with self._session.get(self._url + path, timeout=_ADMIN_TIMEOUT) as answer:
+            async with self._session.request(
+                method, self._url + path, json=body, timeout=timeout
+            ) as answer:
                 await _check(answer)
                 return await answer.json()
         except (aiohttp.ClientError, TimeoutError):
@@ -70,6 +82,20 @@ class FleetClient:
                         raise KVMeshError(error["message"])
             seconds = time.perf_counter() - started
             return Timed(answer.headers.get("x-request-id", ""), ttft, seconds, chunks)
+
+
+def show(
+    settings: Namespace, path: str, body: dict[str, Any] | None, as_text: Callable[[Any], str]
+) -> Any:
+    """Ask the fleet, and print its answer as JSON or as text."""
+
+    async def ask() -> Any:
+        async with FleetClient(settings.url, settings.admin_key) as client:
+            return await client.ask(path, body)
+
+    answer = asyncio.run(ask())
+    print(json.dumps(answer, indent=2) if settings.json else as_text(answer))
+    return answer
 
 
 async def _check(answer: aiohttp.ClientResponse) -> None:

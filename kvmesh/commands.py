@@ -6,8 +6,10 @@ import os
 import socket
 from argparse import Namespace
 
-from kvmesh.fleet import router_listener, router_settings, running_fleet, worker_settings
+from kvmesh.fleet import running_fleet
+from kvmesh.parts import router_listener, router_settings, worker_settings
 from kvmesh.process import run_until_signal
+from kvstore import http
 from kvstore.errors import KVMeshError
 from kvstore.network import url_of
 from router.app import running_router
@@ -28,7 +30,10 @@ def serve(settings: Namespace) -> None:
 def router(settings: Namespace) -> None:
     async def main() -> None:
         with router_listener(settings) as listener:
-            async with running_router(router_settings(settings), listener):
+            async with (
+                running_router(router_settings(settings), listener) as router,
+                http.serving(router.app, listener),
+            ):
                 log.info("Serving at %s/v1", url_of(listener))
                 await asyncio.Event().wait()
 

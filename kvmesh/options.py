@@ -45,8 +45,8 @@ def switch(text: str) -> bool:
 
 
 def share(text: str) -> float:
-    if not (re.fullmatch(r"\d*\.?\d+", text) and 0 < float(text) <= 1):
-        raise ValueError("a number above 0 and at most 1")
+    if not (re.fullmatch(r"\d*\.?\d+", text) and float(text) <= 1):
+        raise ValueError("a number from 0 to 1")
     return float(text)
 
 
@@ -86,7 +86,7 @@ OPTIONS = {
     "redis": Option("the Redis URL; `serve` starts a private server without one"),
     "replica_id": Option("this replica's name; the host's name and the pid by default", None, name),
     "dtype": Option(
-        "auto is float32 on a CPU and the model's own on a GPU",
+        "auto is the model's own, but float32 for the built-in engine on a CPU",
         "auto",
         one_of("auto", "float32", "bfloat16", "float16"),
     ),
@@ -95,10 +95,18 @@ OPTIONS = {
     "device_cache": Option("each replica's device tier, such as 4GiB", None, size),
     "threads": Option("compute threads for each replica", None, whole_number(1, 4096)),
     "gpu_share": Option("the part of its GPU's memory that this replica may use", 1.0, share),
+    "verify_share": Option("the part of prefill work that checking hits may add", 0.01, share),
+    "state_dir": Option(
+        "where keys, epochs and adapters are kept; under ~/.local/state/kvmesh by default"
+    ),
     "url": Option("the router's address", "http://127.0.0.1:8000"),
     "admin_key": Option("the bearer key for /admin", "", secret=True),
     "cluster_secret": Option("guards workers' gRPC and HTTP ports", "", secret=True),
 }
+
+
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "kvmesh"
 
 
 def add_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
@@ -116,7 +124,7 @@ def resolve(flags: argparse.Namespace) -> argparse.Namespace:
     """`flags`, with every setting filled in and parsed."""
     path = flags.config or os.environ.get("KVMESH_CONFIG")
     file = _read_file(Path(path)) if path else {}
-    settings = argparse.Namespace(**vars(flags))
+    settings = argparse.Namespace(**vars(flags), tenants=file.get("tenants", {}))
     for key, option in OPTIONS.items():
         variable = f"KVMESH_{key.upper()}"
         sources = [
@@ -143,11 +151,15 @@ def _read_file(path: Path) -> dict[str, Any]:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise KVMeshError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
+    return with_known_keys(table, [*OPTIONS, "tenants"], str(path))
+
+
+def with_known_keys(table: dict[str, Any], known: Sequence[str], where: str) -> dict[str, Any]:
     table = {key.replace("-", "_"): value for key, value in table.items()}
-    for key in table.keys() - OPTIONS.keys():
-        close = difflib.get_close_matches(key, OPTIONS, n=1)
+    for key in table.keys() - known:
+        close = difflib.get_close_matches(key, known, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise KVMeshError(f"{path} has an unknown setting {key!r}.{hint}")
+        raise KVMeshError(f"{where} has an unknown setting {key!r}.{hint}")
     return table
 
 

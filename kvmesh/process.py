@@ -1,14 +1,20 @@
 """Running a command until it ends or is told to stop."""
 
 import asyncio
+import logging
 import signal
-from collections.abc import Coroutine
-from typing import Any
+import time
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
 
 import uvloop
 
 from kvstore.logs import configure_logging
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_PROGRESS_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -27,3 +33,14 @@ def run_until_signal(part: str, work: Coroutine[Any, Any, None]) -> bool:
 
     configure_logging(part)
     return uvloop.run(main())
+
+
+async def with_progress(doing: str, work: Awaitable[T]) -> T:
+    log.info("%s", doing)
+    task, started = asyncio.ensure_future(work), time.monotonic()
+    try:
+        while not (await asyncio.wait([task], timeout=_PROGRESS_SECONDS))[0]:
+            log.info("%s (%.0f s)", doing, time.monotonic() - started)
+        return task.result()
+    finally:
+        task.cancel()

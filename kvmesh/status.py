@@ -1,42 +1,37 @@
-import asyncio
-import json
 from argparse import Namespace
 from typing import Any
 
-from kvmesh.client import FleetClient
+from kvmesh.client import show
 from kvmesh.tables import table
 
-_HEADER = [
-    "replica",
-    "state",
-    "pid",
-    "model",
-    "device",
-    "blocks used",
-    "peers",
-    "requests",
-    "queue",
-]
+_HEADER = ["replica", "state", "pid", "model", "weights", "device", "blocks used", "peers", "queue"]
 
 
 def status(settings: Namespace) -> None:
-    async def ask() -> Any:
-        async with FleetClient(settings.url, settings.admin_key) as client:
-            return await client.get("/admin/replicas")
+    show(settings, "/admin/replicas", None, _as_text)
 
-    fleet = asyncio.run(ask())
-    if settings.json:
-        print(json.dumps(fleet, indent=2))
-        return
-    print(table(_HEADER, [_row(replica) for replica in fleet["replicas"]]))
-    if (savings := fleet["savings"])["requests"]:
-        print(
-            f"\nOf {savings['requests']} requests, {savings['request_hit_rate']:.1%} hit: "
+
+def _as_text(fleet: dict[str, Any]) -> str:
+    replicas, savings = fleet["replicas"], fleet["savings"]
+    notes = [f"{r['id']} is not sharing: {r['not_sharing']}." for r in replicas if r["not_sharing"]]
+    notes += [
+        f"{r['id']} has found {count} wrong hit(s) by recomputing: see its log."
+        for r in replicas
+        if (count := r["counters"].get("verification_mismatches"))
+    ]
+    if tenants := fleet["sharing"]["off_for_tenants"]:
+        notes.append(f"Sharing is off for: {', '.join(tenants)}.")
+    if not fleet["redis"]:
+        notes.append("Redis does not answer, so replicas serve from their own caches only.")
+    if not fleet["confirmed"]:
+        notes.append("The controller does not answer, so this router refuses adapters.")
+    if savings["requests"]:
+        notes.append(
+            f"Of {savings['requests']} requests, {savings['request_hit_rate']:.1%} hit: "
             f"{savings['token_reuse']:.1%} of tokens were reused, "
             f"which saved {savings['work_saved']:.1%} of the prefill work."
         )
-    if not fleet["redis"]:
-        print("\nRedis does not answer, so replicas serve from their own caches only.")
+    return "\n".join([table(_HEADER, [_row(replica) for replica in replicas]), "", *notes]).rstrip()
 
 
 def _row(replica: dict[str, Any]) -> list[object]:
@@ -46,9 +41,9 @@ def _row(replica: dict[str, Any]) -> list[object]:
         "ready" if replica["ready"] else "not ready",
         replica["pid"],
         replica["model"],
+        replica["identity"]["weights"][:8],
         replica["device"],
         f"{blocks['capacity'] - blocks['free']} of {blocks['capacity']}",
         replica["peers"],
-        replica["prefilling"] + replica["decoding"],
         f"{replica['queue_ms']:.0f} ms",
     ]

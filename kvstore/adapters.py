@@ -1,5 +1,6 @@
 """LoRA adapters as files: their digest, and folders named after it that never change."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,8 +8,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from kvstore.checkpoint import digest_files, locate
+from kvstore.checkpoint import locate
 from kvstore.errors import KVMeshError
+from kvstore.file_digests import digest_files
 from kvstore.identity import digest
 
 CONFIG_FILE, WEIGHTS_FILE = FILES = "adapter_config.json", "adapter_model.safetensors"
@@ -89,6 +91,10 @@ class AdapterStore:
     def adopt(self, incoming: Path) -> str:
         """Move in the files written to an `incoming` folder."""
         version = adapter_version(incoming)
+        # Files that an engine has loaded are left alone, or it could no longer vouch for them.
+        with contextlib.suppress(OSError, KVMeshError):
+            if adapter_version(self.path(version)) == version:
+                return version
         # Written out again, since engines do not read every encoding that editors save.
         (incoming / CONFIG_FILE).write_text(json.dumps(read_config(incoming)))
         self.path(version).mkdir(exist_ok=True)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +15,7 @@ from kvstore.copies import Pages, copy_rows
 from kvstore.errors import KVMeshError
 from kvstore.pool import Slots
 from kvstore.ranks import DEVICE, ENGINE, HOST, slots_of
+from kvstore.sketch import KVLayer, sketch
 from kvstore.stubs.kvmesh_pb2 import Job, Outcome
 from kvstore.transport import Transport, TransportError
 
@@ -29,9 +30,17 @@ class Arena:
     """It knows slots and bytes but no keys. The directory decides what each slot may hold."""
 
     def __init__(
-        self, pages: Pages, *, host_bytes: int, device_bytes: int, host: str, rank: int = 0
+        self,
+        pages: Pages,
+        *,
+        host_bytes: int,
+        device_bytes: int,
+        host: str,
+        rank: int = 0,
+        layers: Sequence[KVLayer] = (),
     ) -> None:
-        self._pages, self._rank = pages, rank
+        """`layers` are the same memory as `pages`, as numbers. Verification reads them."""
+        self._pages, self._rank, self._layers = pages, rank, layers
         self._on_gpu = pages.device.type == "cuda"
         size = pages.block_bytes
         if host_bytes < size:
@@ -73,7 +82,7 @@ class Arena:
     @torch.inference_mode()
     def _execute(self, job: Job) -> Outcome:
         checksums: list[np.ndarray] = []
-        error = ""
+        error, summary = "", b""
         try:
             match job.WhichOneof("kind"):
                 case "copy":
@@ -84,10 +93,14 @@ class Arena:
                     self._transport.attach(job.attach.peer, job.attach.arenas.ranks[self._rank])
                 case "detach":
                     self._transport.detach(job.detach)
+                case "erase":
+                    self.tiers[job.erase.space][slots_of(job.erase).tolist()] = 0
+                case "sketch":
+                    summary = sketch(self._layers, slots_of(job.sketch))
         except (TransportError, torch.OutOfMemoryError) as failure:
             error = str(failure)
         self._synchronize()
-        return Outcome(checksums=b"".join(checksums), error=error)  # type: ignore[arg-type]
+        return Outcome(checksums=b"".join(checksums), error=error, sketch=summary)  # type: ignore[arg-type]
 
     def _copy(self, job: Job.Copy, checksums: list[np.ndarray]) -> None:
         source, target = job.source.space, job.target.space

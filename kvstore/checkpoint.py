@@ -1,19 +1,18 @@
 """Finding a model's files, and the digest that stands for them in its identity."""
 
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from kvstore.errors import KVMeshError
+from kvstore.file_digests import fingerprint, remembered_digest
 from kvstore.identity import digest
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_SEGMENT_BYTES = 64 << 20
-_READ_BYTES = 1 << 20
 # They differ between copies of one model, and change nothing that it computes.
 _INCIDENTAL = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"})
 
@@ -41,6 +40,15 @@ def locate_model(source: str) -> Path:
     return folder
 
 
+def check_readable(folder: Path) -> None:
+    """Catch a half-copied checkpoint before a replica is stopped for it."""
+    for path in (folder / "config.json", *folder.glob("*.safetensors")):
+        try:
+            json.loads(path.read_bytes()) if path.suffix == ".json" else safe_open(path, "numpy")
+        except (OSError, ValueError, SafetensorError) as error:
+            raise KVMeshError(f"{path} is damaged: {error}") from None
+
+
 def model_id(served_name: str) -> str:
     """The name that goes into keys. Hosts may keep one model at different paths."""
     path = Path(served_name).expanduser()
@@ -56,7 +64,7 @@ class WeightFiles:
 
     def version(self, config: Mapping[str, Any]) -> str:
         """A digest of the weights' content and of the config as resolved."""
-        contents = digest_files(self._state)
+        contents = remembered_digest(list(self._state))
         if self._stat() != self._state:
             raise KVMeshError(f"The weights in {self._folder} changed while loading: start again.")
         shape = json.dumps(_without_incidentals(config), sort_keys=True, default=str)
@@ -67,26 +75,7 @@ class WeightFiles:
             *self._folder.glob("*.safetensors"),
             *self._folder.glob("*.safetensors.index.json"),
         ]
-        stats = {path: path.stat() for path in sorted(paths)}
-        return {path: (s.st_ino, s.st_size, s.st_ctime_ns) for path, s in stats.items()}
-
-
-def digest_files(paths: Iterable[Path]) -> list[tuple[str, bytes]]:
-    """Names and digests of the files' segments, which are hashed in parallel."""
-    segments = [
-        (path, offset) for path in paths for offset in range(0, path.stat().st_size, _SEGMENT_BYTES)
-    ]
-    with ThreadPoolExecutor() as threads:
-        return list(threads.map(lambda segment: _digest_segment(*segment), segments))
-
-
-def _digest_segment(path: Path, offset: int) -> tuple[str, bytes]:
-    hashed = hashlib.sha256()
-    with path.open("rb") as file:
-        file.seek(offset)
-        for _ in range(_SEGMENT_BYTES // _READ_BYTES):
-            hashed.update(file.read(_READ_BYTES))
-    return path.name, hashed.digest()
+        return {path: fingerprint(path) for path in sorted(paths)}
 
 
 def _without_incidentals(value: object) -> object:

@@ -3,30 +3,41 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import os
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from typing import Any
 
 import msgspec
 
-from kvstore.activity import Activity
+from kvstore.activity import Activity, Progress
+from kvstore.adapter_host import AdapterHost
 from kvstore.cost import CostModel, Meter
-from kvstore.identity import Identity
+from kvstore.engine_client import EngineClient, EngineRefusedError
+from kvstore.identity import GATEWAY, Identity
 from kvstore.index import HEARTBEAT_SECONDS, Index, IndexUnavailableError
 from kvstore.keys import BlockChain
 from kvstore.leases import Leases
 from kvstore.peers import Peers
+from kvstore.pool import Label
 from kvstore.publisher import Publisher
 from kvstore.ranks import ArenaPort, Ranks
 from kvstore.rpc import bind_server
+from kvstore.rules import Rules, label_of, revision
 from kvstore.service import ReplicaService
 from kvstore.settings import StoreSettings
-from kvstore.stubs.kvmesh_pb2 import Card, Costs, Description, Status
+from kvstore.stubs.kvmesh_pb2 import Card, Costs, Description, Policy, Status
 from kvstore.stubs.kvmesh_pb2_grpc import add_ReplicaServicer_to_server
 from kvstore.tasks import Background, wait_for
 from kvstore.tiers import Pinned, Tiers
+from kvstore.verifier import BYPASS_SALT, Sample, Verifier
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 300.0
 
 
 @dataclasses.dataclass
@@ -66,7 +77,9 @@ class Directory:
         self.beat_now = asyncio.Event()
         self._background = Background()
         self._index = Index(settings.redis_url)
-        self.tiers = Tiers(self.ranks, self._background, self.counters)
+        self.rules = Rules()
+        self.joined = asyncio.Event()
+        self.tiers = Tiers(self.ranks, self.rules, self._background, self.counters)
         self.peers = Peers(
             tiers=self.tiers,
             ranks=self.ranks,
@@ -78,28 +91,34 @@ class Directory:
             counters=self.counters,
         )
         self._server, address = bind_server(settings.host, settings.grpc_port)
-        self._listed = self.tiers.all if settings.cache == "shared" else []
+        listed = self.tiers.all if settings.cache == "shared" else []
         self.card = Card(
             replica=settings.replica,
             incarnation=uuid.uuid4().hex,
             address=address,
             identity=identity.namespace(),
-            tiers=[tier.name for tier in self._listed],
+            tiers=[tier.name for tier in listed],
         )
+        self._publishers = [Publisher(self._index, self.card, tier, self.rules) for tier in listed]
         self.description = Description(
             pid=os.getpid(), identity=msgspec.json.encode(identity), cache=settings.cache
         )
         self.description.MergeFrom(description or Description())
+        engine = EngineClient(self.description.url, settings.secret)
+        self.adapters = AdapterHost(engine)
+        self.verifier = self._make_verifier(engine) if arenas and self.description.url else None
 
     async def start(self) -> None:
-        """Join the fleet. Without Redis the store works alone until Redis appears."""
+        """Join the fleet. Without Redis the store works alone until Redis appears.
+
+        A store that can call its engine first has it compute the probe. That waits for the
+        engine's server, so it goes on in the background and sets `joined`.
+        """
         add_ReplicaServicer_to_server(ReplicaService(self, self.settings.secret), self._server)
         await self._server.start()
-        await self._beat()
-        await self.peers.connected()
-        self._background.spawn(self._keep_beating())
-        for tier in self._listed:
-            self._background.spawn(Publisher(self._index, self.card, tier).run())
+        joining = self._background.spawn(self._join())
+        if not self.verifier:
+            await joining
 
     async def close(self) -> None:
         await self._background.close()
@@ -107,16 +126,20 @@ class Directory:
         await self._server.stop(None)
         await self.peers.close()
         await self._index.close()
+        self.adapters.close()
 
     async def restore(self, chain: BlockChain, computed_blocks: int = 0) -> Prefix:
         """Pin the longest prefix worth having, from this store or a peer's.
 
         `computed_blocks` are in the engine already. A failure only shortens the prefix.
         """
-        keys = chain.reusable()
+        keys, label, source = chain.reusable(), label_of(chain.identity), ""
+        if not chain.identity.salt.startswith(BYPASS_SALT):
+            self.tiers.touch(keys)
         await self.tiers.settle(keys)
         with self.tiers.pin(keys) as local:
-            source = await self.peers.extend(keys, computed_blocks)
+            if self.rules.shares(label):
+                source = await self.peers.extend(keys, label, computed_blocks)
             return Prefix(self.tiers.pin(keys), local.blocks, source)
 
     async def load(
@@ -133,9 +156,41 @@ class Directory:
 
     async def save(self, chain: BlockChain, blocks: int, pages: Sequence[int]) -> None:
         """Store and publish a chain's first `blocks`. Keep their `pages` intact until this ends."""
-        if self.tiers.all:
-            await self.tiers.save(chain.keys[:blocks], pages)
+        if self.tiers.all and not chain.identity.salt.startswith(BYPASS_SALT):
+            await self.tiers.save(chain.keys[:blocks], label_of(chain.identity), pages)
             self.activity.changed.fire()
+
+    def inspect(
+        self, progress: Progress, prompt: Sample, pages: Sequence[int]
+    ) -> Coroutine[Any, Any, None] | None:
+        """Call this when a text prompt's prefill has ended. It is how hits are verified.
+
+        If it returns work, keep the prompt's `pages` intact until that has run.
+        """
+        return self.verifier.inspect(progress, prompt, pages) if self.verifier else None
+
+    def configure(self, policy: Policy) -> asyncio.Task[None]:
+        """Obey from now on. The task ends when what the policy purges has been erased."""
+        held = self.rules.policy
+        if policy.lineage == held.lineage and policy.version < held.version:
+            policy = held  # It was overtaken on the way.
+        # A gateway's salts carry no epoch, so their blocks go when the fleet's changes.
+        everything = 0 < held.fleet_epoch != policy.fleet_epoch
+        self.rules.follow(policy)
+        block_bytes = sum(rank.block_bytes for rank in self.ranks.arenas.ranks)
+        for tier in self.tiers.all:
+            tier.pool.quotas = {owner: size // block_bytes for owner, size in policy.quotas.items()}
+            tier.pool.retire(set(policy.retired_adapters))
+        for publisher in self._publishers:
+            publisher.wake()
+        if self.verifier:
+            self.verifier.forget_purged()
+        self.activity.changed.fire()
+
+        def doomed(label: Label) -> bool:
+            return self.rules.is_purged(label) or (everything and label.owner.startswith(GATEWAY))
+
+        return self._background.spawn(self.tiers.erase(doomed))
 
     def costs(self) -> CostModel:
         return self.meter.costs(self.peers.typical_link())
@@ -156,7 +211,43 @@ class Directory:
             peers=len(self.peers),
             set_aside=self.peers.set_aside,
             counters=self.counters,
+            adapters=self.adapters.loaded,
+            policy=revision(self.rules.policy.lineage, self.rules.policy.version),
+            not_sharing=self.rules.not_sharing,
+            mismatches=self.verifier.unanswered() if self.verifier else [],
         )
+
+    def _make_verifier(self, engine: EngineClient) -> Verifier:
+        return Verifier(
+            engine=engine,
+            ranks=self.ranks,
+            rules=self.rules,
+            meter=self.meter,
+            activity=self.activity,
+            counters=self.counters,
+            background=self._background,
+            base=Sample([], self.description.model, self.identity),
+            replica=self.card.replica,
+            share=self.settings.verify_share,
+        )
+
+    async def _join(self) -> None:
+        if self.verifier:
+            try:
+                await asyncio.wait_for(self.verifier.compute_probe(), _PROBE_SECONDS)
+            except (EngineRefusedError, TimeoutError) as error:
+                log.warning("Joining unverified, as the engine computed no probe: %r", error)
+        await self._beat()
+        await self.peers.connected()
+        self._count_votes()
+        self._background.spawn(self._keep_beating())
+        for publisher in self._publishers:
+            self._background.spawn(publisher.run())
+        self.joined.set()
+
+    def _count_votes(self) -> None:
+        against = ", ".join(self.peers.outvoting())
+        self.rules.outvoted = against and f"its probe disagrees with {against}"
 
     async def _keep_beating(self) -> None:
         while True:
@@ -164,6 +255,7 @@ class Directory:
             self.beat_now.clear()
             self.counters["leases_expired"] += self.leases.expire(time.monotonic())
             await self._beat()
+            self._count_votes()
 
     async def _beat(self) -> None:
         with contextlib.suppress(IndexUnavailableError):

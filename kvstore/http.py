@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import logging
 import socket
 from collections.abc import AsyncIterator
 from typing import TypeVar
@@ -11,7 +10,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-log = logging.getLogger(__name__)
+from kvstore.errors import KVMeshError
+
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
@@ -47,7 +47,7 @@ def event(body: object) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
 
 
-def decode(body: bytes | msgspec.Raw, kind: type[T]) -> T:
+def decode(body: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
@@ -74,6 +74,8 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
         response = json_response(error.body, error.status)
         response.headers.update(error.headers)
         return response
+    except KVMeshError as error:
+        return json_response(ApiError(400, str(error)).body, 400)
     except web.HTTPError as error:
         message = f"{request.method} {request.path[:200]!r}: {error.text}"
         return json_response(ApiError(error.status, message).body, error.status)

@@ -2,11 +2,13 @@
 
 import hashlib
 import re
+from typing import Literal
 
 import msgspec
 
 KEY_FORMAT = 1
 OPEN_TENANT = "open"
+GATEWAY = "gateway:"
 
 
 def digest(tag: str, value: object) -> bytes:
@@ -42,6 +44,10 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return digest("namespace", self)
 
 
+def owner_of(kind: Literal["tenant", "group"], name: str) -> str:
+    return digest(kind, name)[:16].hex()
+
+
 class Scope(msgspec.Struct, frozen=True):
     """Whose blocks these are. Raising either epoch retires them on every tier and engine."""
 
@@ -50,15 +56,11 @@ class Scope(msgspec.Struct, frozen=True):
     tenant_epoch: int = 0
 
     @classmethod
-    def of_tenant(cls, name: str, fleet_epoch: int = 0, tenant_epoch: int = 0) -> "Scope":
-        return cls(digest("tenant", name)[:16].hex(), fleet_epoch, tenant_epoch)
-
-    @classmethod
     def of_salt(cls, salt: str) -> "Scope":
         """Read the scope back. A salt that no router made is a scope of its own."""
         if parts := _SALT.fullmatch(salt):
             return cls(parts[1], int(parts[2]), int(parts[3]))
-        return cls(digest("gateway", salt)[:16].hex())
+        return cls(GATEWAY + digest("gateway", salt)[:16].hex())
 
     def salt(self, client_salt: str | None = None) -> str:
         """The one salt that an engine gets. A client's own salt only subdivides the scope."""

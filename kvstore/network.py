@@ -39,3 +39,10 @@ def free_port() -> int:
 
 def url_of(listener: socket.socket) -> str:
     return "http://" + join_address(*listener.getsockname()[:2])
+
+
+def reachable_url(listener: socket.socket) -> str:
+    """For other hosts: a listener on every address goes by this host's name."""
+    host, port = listener.getsockname()[:2]
+    everywhere = ipaddress.ip_address(host).is_unspecified
+    return "http://" + join_address(socket.gethostname() if everywhere else host, port)

@@ -14,9 +14,10 @@ import numpy as np
 from kvstore.cost import CostModel, LinearFit, Meter
 from kvstore.index import Index
 from kvstore.leases import MAX_LEASE_SECONDS
-from kvstore.pool import Checksums
+from kvstore.pool import Checksums, Label
 from kvstore.ranks import Ranks, Written, bind, slots_of, span
 from kvstore.rpc import ReplicaCaller, reason_of
+from kvstore.sketch import excess
 from kvstore.stubs.kvmesh_pb2 import (
     Card,
     Empty,
@@ -34,8 +35,8 @@ log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
-_REPROBE_SECONDS = 10.0
-_PROBE_BYTES = 8 << 20
+_RETIME_SECONDS = 10.0
+_TIMING_BYTES = 8 << 20
 _MAX_ATTEMPTS = 3
 _MAX_SET_ASIDE_SHARE = 0.5
 
@@ -51,7 +52,9 @@ class Peer(ReplicaCaller):
         self.link = LinearFit(2)
         self.measured_at = 0.0
         self.usable = False
-        self.probe_region = Region()
+        self.disagrees = False
+        """Under the same identity it computes other KV, so its blocks are never read."""
+        self.first_region = Region()
         self.connecting: asyncio.Task[None] | None = None
         self.reads: set[asyncio.Future[Written]] = set()
 
@@ -77,7 +80,12 @@ class Peers:
         """Slots of reads that ran out of time, and may still be written to."""
 
     def __len__(self) -> int:
-        return sum(peer.usable for peer in self._peers.values())
+        return sum(peer.usable for peer in list(self._peers.values()))  # Other threads ask too.
+
+    def outvoting(self) -> list[str]:
+        """The peers that disagree with this replica, unless it is one of a majority."""
+        against = sorted(peer.card.replica for peer in self._peers.values() if peer.disagrees)
+        return against if 2 * len(against) > len(self._peers) else []
 
     def update(self, cards: Sequence[Card]) -> None:
         """Follow the membership. Connecting takes tens of milliseconds, so no request does it."""
@@ -88,8 +96,8 @@ class Peers:
         for incarnation, card in live.items():
             if incarnation not in self._peers:
                 self._peers[incarnation] = Peer(card, self._secret)
-            if not self._peers[incarnation].usable:
-                self._reconnect(self._peers[incarnation])
+            if not ((peer := self._peers[incarnation]).usable or peer.disagrees):
+                self._reconnect(peer)
 
     async def connected(self) -> None:
         if pending := [peer.connecting for peer in self._peers.values() if peer.connecting]:
@@ -100,7 +108,7 @@ class Peers:
         links.sort(key=lambda link: link.coefficients()[0])
         return links[len(links) // 2] if links else None
 
-    async def extend(self, keys: Sequence[bytes], computed: int) -> str:
+    async def extend(self, keys: Sequence[bytes], label: Label, computed: int) -> str:
         """Fetch what is quicker fetched than computed, and name the replica that gave it.
 
         `computed` blocks are in the engine already.
@@ -120,7 +128,7 @@ class Peers:
         for _ in range(_MAX_ATTEMPTS):
             if not (peer := self._best_offer(keys, computed, offers)):
                 break
-            if await self._fetch(peer, keys[: offers.pop(peer)]):
+            if await self._fetch(peer, keys[: offers.pop(peer)], label):
                 source = peer.card.replica
         return source
 
@@ -147,15 +155,15 @@ class Peers:
             elif gain <= 0:
                 self._counters["fetches_declined"] += 1
                 # A link that is never used would never be found to have recovered.
-                if time.monotonic() - peer.measured_at > _REPROBE_SECONDS:
+                if time.monotonic() - peer.measured_at > _RETIME_SECONDS:
                     self._reconnect(peer)
         return best
 
-    async def _fetch(self, peer: Peer, keys: Sequence[bytes]) -> int:
+    async def _fetch(self, peer: Peer, keys: Sequence[bytes], label: Label) -> int:
         tier = self._tiers.target(keys)
-        await self._tiers.replicate(tier, keys)
+        await self._tiers.replicate(tier, keys, label)
         fetched = await self._tiers.fill(
-            tier, keys, partial(self._lease_and_read, peer, keys), from_peer=True
+            tier, keys, label, partial(self._lease_and_read, peer, keys), from_peer=True
         )
         self._counters["blocks_fetched"] += fetched
         return fetched
@@ -232,7 +240,7 @@ class Peers:
         peer.link.observe((blocks * self._block_size, 1), peer.measured_at - started)
 
     def _fail(self, peer: Peer, error: Exception) -> None:
-        """No request waits for this peer again until a probe has reached it."""
+        """No request waits for this peer again until a trial read has reached it."""
         peer.usable = False
         self._counters["fetch_failures"] += 1
         log.warning("A fetch from %s failed: %s", peer.card.replica, reason_of(error))
@@ -247,23 +255,27 @@ class Peers:
                 arenas = await peer.stub.Connect(
                     Empty(), metadata=peer.metadata, timeout=_CONNECT_SECONDS
                 )
+                own = self._ranks.arenas.probe
+                if own and arenas.probe and excess(arenas.probe, own) > 1:
+                    peer.disagrees = True
+                    raise FetchError("it has this identity, but computes other KV for the probe")
                 attach = Job.Attach(peer=peer.card.incarnation, arenas=arenas)
                 if error := (await self._ranks.run(Job(attach=attach))).error:
                     raise FetchError(error)
-                peer.probe_region = arenas.ranks[0].regions[0]
-            await self._probe(peer)
+                peer.first_region = arenas.ranks[0].regions[0]
+            await self._time_link(peer)
             peer.usable = True
         except (grpc.aio.AioRpcError, FetchError) as error:
             peer.usable = False
             if first:
                 log.warning("Cannot read from %s: %s", peer.card.replica, reason_of(error))
 
-    async def _probe(self, peer: Peer) -> None:
+    async def _time_link(self, peer: Peer) -> None:
         """Time reads of whatever the peer's first slots hold. The bytes are thrown away."""
-        region, tier = peer.probe_region, self._tiers.all[0]
-        wanted = min(_PROBE_BYTES // self._ranks.arenas.ranks[0].block_bytes + 1, region.slots)
+        region, tier = peer.first_region, self._tiers.all[0]
+        wanted = min(_TIMING_BYTES // self._ranks.arenas.ranks[0].block_bytes + 1, region.slots)
         # It leaves room for requests, and evicts no more than the one slot that it must have.
-        target = Reservation(tier, 0, max(min(wanted, tier.pool.counts().free // 16), 1))
+        target = Reservation(tier, 0, max(min(wanted, tier.pool.counts().free // 16), 1), Label())
         try:
             if not len(target.slots):
                 raise FetchError("every slot is in use")

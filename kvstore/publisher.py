@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from kvstore.index import HEARTBEAT_SECONDS, Index, IndexUnavailableError
+from kvstore.rules import Rules
 from kvstore.stubs.kvmesh_pb2 import Card
 from kvstore.tasks import wait_for
 from kvstore.tiers import Tier
@@ -15,14 +16,15 @@ _BATCH = 4096
 
 
 class Publisher:
-    def __init__(self, index: Index, card: Card, tier: Tier) -> None:
-        self._index = index
+    def __init__(self, index: Index, card: Card, tier: Tier, rules: Rules) -> None:
+        self._index, self._rules = index, rules
         self._card = card
         self._tier = tier
         self._changes: dict[bytes, bool] = {}
         self._changed = asyncio.Event()
         self._version = 0
         self._in_step = False
+        self._restrictions = rules.restrictions
         tier.pool.on_change = self._note
 
     async def run(self) -> None:
@@ -31,6 +33,9 @@ class Publisher:
             with contextlib.suppress(IndexUnavailableError):
                 await self._flush()
             await wait_for(self._changed, HEARTBEAT_SECONDS)
+
+    def wake(self) -> None:
+        self._changed.set()
 
     def _note(self, keys: Sequence[bytes], held: bool) -> None:
         self._changes.update(dict.fromkeys(keys, held))
@@ -41,13 +46,20 @@ class Publisher:
             self._changes, self._in_step = {}, False
             return
         while True:
-            fresh = not self._in_step
+            fresh = not self._in_step or self._restrictions != self._rules.restrictions
+            self._restrictions = self._rules.restrictions
             if fresh:
                 self._changes = dict.fromkeys(self._tier.pool.held_keys(), True)
             batch = {key: self._changes.pop(key) for key in list(islice(self._changes, _BATCH))}
+            if any(self._restrictions):
+                batch = {key: held and self._is_shared(key) for key, held in batch.items()}
             self._version += 1
             self._in_step = await self._index.update(
                 self._card, self._tier.name, self._version, batch, fresh
             )
             if self._in_step and not self._changes:
                 return
+
+    def _is_shared(self, key: bytes) -> bool:
+        label = self._tier.pool.label_of(key)
+        return label is not None and self._rules.shares(label)

@@ -26,6 +26,7 @@ class Written(NamedTuple):
     checksums: Checksums
     """Of the leading blocks that every rank wrote."""
     error: str
+    sketch: bytes
 
 
 class Ranks:
@@ -49,7 +50,8 @@ class Ranks:
         parts = [np.frombuffer(outcome.checksums, np.uint64) for outcome in outcomes]
         whole = min(map(len, parts))
         error = next((outcome.error for outcome in outcomes if outcome.error), "")
-        return Written(np.stack([part[:whole] for part in parts], axis=1), error)
+        sketch = b"".join(outcome.sketch for outcome in outcomes)
+        return Written(np.stack([part[:whole] for part in parts], axis=1), error, sketch)
 
 
 def span(space: str, slots: Slots | Sequence[int]) -> Span:

@@ -9,20 +9,25 @@ from typing import TYPE_CHECKING
 import grpc
 import numpy as np
 
+from kvstore.errors import KVMeshError
 from kvstore.index import HEARTBEAT_SECONDS
 from kvstore.keys import KEY_BYTES, split_keys
 from kvstore.leases import MAX_LEASE_SECONDS
 from kvstore.rpc import Context, admit
 from kvstore.stubs.kvmesh_pb2 import (
+    AdapterPart,
+    AdapterVersion,
     Arenas,
     Description,
     Empty,
     Grant,
     LeaseRequest,
+    Policy,
     ReleaseRequest,
     Status,
+    Verdict,
 )
-from kvstore.tasks import wait_for
+from kvstore.tasks import run_to_end, wait_for
 
 if TYPE_CHECKING:
     from kvstore.directory import Directory
@@ -51,9 +56,12 @@ class ReplicaService:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SAVE_WAIT_SECONDS):
                 await directory.tiers.settle(keys, fetches=False)
-        prefix = directory.tiers.pin(keys)
-        if not (runs := prefix.runs()):
+        label = directory.tiers.label_of(keys[0]) if keys else None
+        if label is None or not directory.rules.shares(label):
             return Grant()
+        prefix = directory.tiers.pin(keys)
+        runs = prefix.runs()
+        directory.tiers.lend(keys[: prefix.blocks])
         directory.counters["blocks_lent"] += prefix.blocks
         return Grant(
             lease=directory.leases.grant(prefix, request.seconds, time.monotonic()),
@@ -76,6 +84,7 @@ class ReplicaService:
     async def Watch(self, request: Empty, context: Context) -> AsyncIterator[Status]:
         await self._admit(context)
         activity = self._directory.activity
+        await self._directory.joined.wait()
         seen = activity.reported
         while True:
             status, changed = self._directory.status(), activity.changed.next
@@ -84,6 +93,34 @@ class ReplicaService:
             yield status
             await wait_for(changed, HEARTBEAT_SECONDS)
             await asyncio.sleep(_STATUS_DELAY_SECONDS)
+
+    async def Configure(self, request: Policy, context: Context) -> Empty:
+        await self._admit(context)
+        await asyncio.shield(self._directory.configure(request))
+        return Empty()
+
+    async def PutAdapter(self, parts: AsyncIterator[AdapterPart], context: Context) -> Empty:
+        await self._admit(context)
+        try:
+            await self._directory.adapters.put(parts)
+        except KVMeshError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        self._directory.activity.changed.fire()
+        return Empty()
+
+    async def RemoveAdapter(self, request: AdapterVersion, context: Context) -> Empty:
+        await self._admit(context)
+        directory = self._directory
+        if request.version:
+            await directory.adapters.remove(request.version)
+            await run_to_end(directory.tiers.erase(lambda label: label.adapter == request.version))
+            directory.activity.changed.fire()
+        return Empty()
+
+    async def Verify(self, request: Empty, context: Context) -> Verdict:
+        await self._admit(context)
+        verifier = self._directory.verifier
+        return await verifier.verify_now() if verifier else Verdict()
 
     async def _admit(self, context: Context) -> None:
         await admit(context, self._directory.card.incarnation, self._secret)

@@ -18,6 +18,8 @@ class StoreSettings:
     secret: str = field(default="", repr=False)
     host_bytes: int | None = None
     device_bytes: int | None = None
+    verify_share: float = 0.01
+    """The part of prefill work that may be added to check hits by recomputing them."""
     machine_share: float = 0.5
     """The part of the machine's memory that default sizes are taken from."""
 

@@ -13,12 +13,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from kvstore.pool import BlockPool, Checksums, Slots
+from kvstore.pool import BlockPool, Checksums, Label, Slots
 from kvstore.ranks import ENGINE, Ranks, Written, bind, span
+from kvstore.rules import Rules
 from kvstore.stubs.kvmesh_pb2 import Job, Span
 from kvstore.tasks import Background, run_to_end
 
 log = logging.getLogger(__name__)
+
+_READERS_POLL_SECONDS = 0.01
 
 
 class Fill(NamedTuple):
@@ -87,9 +90,9 @@ class Pinned:
 class Reservation:
     """Slots being written with blocks from `start` on."""
 
-    def __init__(self, tier: Tier, start: int, count: int) -> None:
+    def __init__(self, tier: Tier, start: int, count: int, label: Label) -> None:
         self.tier, self.start = tier, start
-        self.slots = tier.pool.reserve(count)
+        self.slots = tier.pool.reserve(count, label)
         self.busy: asyncio.Future[Written] | None = None
         """A write that cannot be cancelled. The slots are set aside until it ends."""
 
@@ -105,11 +108,13 @@ Writer = Callable[[Reservation], Awaitable[Checksums]]
 
 
 class Tiers:
-    def __init__(self, ranks: Ranks, background: Background, counters: Counter[str]) -> None:
+    def __init__(
+        self, ranks: Ranks, rules: Rules, background: Background, counters: Counter[str]
+    ) -> None:
         self.all = [
             Tier(name, BlockPool(slots, len(ranks))) for name, slots in ranks.capacities().items()
         ]
-        self._ranks = ranks
+        self._ranks, self._rules = ranks, rules
         self._background = background
         self._counters = counters
 
@@ -119,9 +124,29 @@ class Tiers:
     def pin(self, keys: Sequence[bytes]) -> Pinned:
         return Pinned(self.all, keys)
 
+    def touch(self, keys: Sequence[bytes]) -> None:
+        for tier in self.all:
+            tier.pool.touch(keys)
+
+    def lend(self, keys: Sequence[bytes]) -> None:
+        for tier in self.all:
+            tier.pool.lend(keys)
+
     def drop(self, keys: Sequence[bytes]) -> None:
         for tier in self.all:
             tier.pool.drop(keys)
+
+    def label_of(self, key: bytes) -> Label | None:
+        return next((label for tier in self.all if (label := tier.pool.label_of(key))), None)
+
+    async def erase(self, doomed: Callable[[Label], bool]) -> None:
+        """Forget these blocks now, and zero their slots once nobody is reading them."""
+        dropped = [(tier, tier.pool.drop_where(doomed)) for tier in self.all]
+        for tier, slots in dropped:
+            while (tier.pool.references(slots) > 1).any():
+                await asyncio.sleep(_READERS_POLL_SECONDS)
+            await self._zero(tier, slots)
+            tier.pool.release(slots)
 
     async def settle(self, keys: Sequence[bytes], fetches: bool = True) -> None:
         for tier in self.all:
@@ -136,20 +161,21 @@ class Tiers:
                 return tier
         return self.all[-1]
 
-    async def save(self, keys: Sequence[bytes], pages: Sequence[int]) -> None:
+    async def save(self, keys: Sequence[bytes], label: Label, pages: Sequence[int]) -> None:
         """Copy whichever of these blocks are missing out of the engine's `pages`."""
 
         async def write(target: Reservation) -> Checksums:
             pool, end = target.tier.pool, target.start + len(target.slots)
             new = keys[target.start : end]
             # Listed already: a peer that asks for them early waits at the lease, and hits.
-            pool.on_change(new, True)
+            if self._rules.shares(label):
+                pool.on_change(new, True)
             source = span(ENGINE, pages[target.start : end])
             written = await self._copy(source, span(target.tier.name, target.slots))
             pool.on_change([key for key in new[len(written.checksums) :] if key not in pool], False)
             return bind(written.checksums, new)
 
-        self._counters["blocks_saved"] += await self.fill(self.target(keys), keys, write)
+        self._counters["blocks_saved"] += await self.fill(self.target(keys), keys, label, write)
 
     async def load(self, prefix: Pinned, pages: Sequence[int], start: int, end: int) -> bool:
         """Copy blocks `start` to `end` of a prefix into the same places of `pages`."""
@@ -159,7 +185,7 @@ class Tiers:
                 return False
         return True
 
-    async def replicate(self, tier: Tier, keys: Sequence[bytes]) -> None:
+    async def replicate(self, tier: Tier, keys: Sequence[bytes], label: Label) -> None:
         """Give a tier as much of this prefix as any other has."""
         if tier.pool.match(keys) == self.match(keys):
             return
@@ -174,22 +200,33 @@ class Tiers:
             return np.concatenate(done)
 
         with self.pin(keys) as prefix:
-            await self.fill(tier, keys[: prefix.blocks], write)
+            await self.fill(tier, keys[: prefix.blocks], label, write)
 
     async def fill(
-        self, tier: Tier, keys: Sequence[bytes], write: Writer, from_peer: bool = False
+        self,
+        tier: Tier,
+        keys: Sequence[bytes],
+        label: Label,
+        write: Writer,
+        from_peer: bool = False,
     ) -> int:
         """Lengthen a tier's prefix of `keys` as far as there is room. Returns the blocks added."""
         await tier.settle(keys, fetches=from_peer)
+        if self._rules.is_purged(label):
+            return 0
         with Pinned([tier], keys) as held:
             start = held.blocks
-            target = Reservation(tier, start, len(keys) - start)
+            target = Reservation(tier, start, len(keys) - start, label)
             if not len(target.slots):
                 return 0
             fill = tier.fills[keys[start]] = Fill(asyncio.Event(), from_peer)
             try:
                 checksums = await write(target)
-                tier.pool.commit(keys, start, target.slots[: len(checksums)], checksums)
+                if self._rules.is_purged(label):
+                    tier.pool.on_change(keys[start:], False)
+                    await self._zero(tier, target.slots)
+                    return 0
+                tier.pool.commit(keys, start, target.slots[: len(checksums)], checksums, label)
             finally:
                 target.release()
                 if tier.fills.get(keys[start]) is fill:
@@ -197,9 +234,12 @@ class Tiers:
                 fill.done.set()
         if tier is not self.all[-1]:
             kept = Pinned([tier], keys)
-            copy_down = self._background.spawn(self.replicate(self.all[-1], keys))
+            copy_down = self._background.spawn(self.replicate(self.all[-1], keys, label))
             copy_down.add_done_callback(lambda _: kept.release())
         return len(checksums)
+
+    async def _zero(self, tier: Tier, slots: Slots) -> None:
+        await run_to_end(self._ranks.run(Job(erase=span(tier.name, slots))))
 
     async def _copy(self, source: Span, target: Span) -> Written:
         job = Job(copy=Job.Copy(source=source, target=target))

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 
 import aiohttp
 from aiohttp import web
@@ -13,39 +12,46 @@ from kvstore import http
 from kvstore.cost import Savings
 from kvstore.http import ApiError
 from kvstore.index import Index
+from kvstore.network import reachable_url
 from kvstore.stubs.kvmesh_pb2 import Report
+from kvstore.tasks import Background
+from router.access import Access
+from router.control.routes import ControlRoutes, sharing_summary
+from router.control.seat import Seat
+from router.control.state import Mirror, StateDirectory
 from router.fleet import Fleet
 from router.placement import Placer
 from router.proxy import ROUTES, Proxy
 from router.records import Records
 from router.replica import Replica
+from router.settings import RouterSettings
 
 _CONNECT_SECONDS = 5
 # Below the five seconds after which vLLM's server closes an idle connection.
 _KEEPALIVE_SECONDS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class RouterSettings:
-    redis_url: str = field(repr=False)
-    secret: str = field(default="", repr=False)
-    admin_key: str = field(default="", repr=False)
-
-
 class Router:
     def __init__(
-        self, settings: RouterSettings, index: Index, session: aiohttp.ClientSession
+        self,
+        settings: RouterSettings,
+        url: str,
+        index: Index,
+        state: StateDirectory,
+        mirror: Mirror,
+        session: aiohttp.ClientSession,
     ) -> None:
-        self._settings, self._index = settings, index
-        self._records = Records()
-        self._savings = Savings()
+        self._index, self._access = index, Access(settings)
+        self._records, self._savings = Records(), Savings()
         self._created = int(time.time())
         self.fleet = Fleet(index, session, settings.secret, self._add_report)
-        proxy = Proxy(self.fleet, Placer(index), self._records, session)
+        self.seat = Seat(settings, state, mirror, url, self.fleet, session)
+        proxy = Proxy(self.fleet, Placer(index), self.seat, self._access, self._records, session)
         self.app = http.application()
         self.app.add_routes(
             [
                 *(web.post(route, proxy.forward) for route in ROUTES),
+                *ControlRoutes(settings, self.seat, self._access, self.fleet, session).routes(),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
@@ -60,29 +66,33 @@ class Router:
             reused = report.local_tokens + report.peer_tokens
             self._savings.add(replica.costs, report.prompt_tokens, reused)
 
-    def _served(self) -> dict[str, dict[str, object]]:
-        return {
-            replica.description.model: {
-                "id": replica.description.model,
-                "object": "model",
-                "created": self._created,
-                "owned_by": "kvmesh",
-                "max_model_len": replica.description.max_model_len,
-            }
-            for replica in self.fleet.replicas()
+    def _served(self, call: web.Request) -> dict[str, dict[str, object]]:
+        """What this caller may see."""
+        record = self.seat.record
+        tenant = self._access.caller(call, record).tenant
+        bases = self.fleet.models
+        details: dict[str, dict[str, object]] = {
+            name: {"max_model_len": length} for name, length in bases.items()
         }
+        for name in record.adapters:
+            if adapter := record.adapter_for(tenant, name):
+                details[name] = {"parent": adapter.base, "version": adapter.version}
+        common = {"object": "model", "created": self._created, "owned_by": "kvmesh"}
+        return {name: {"id": name, **common, **more} for name, more in details.items()}
 
     async def _models(self, call: web.Request) -> web.Response:
-        return http.json_response({"object": "list", "data": list(self._served().values())})
+        return http.json_response({"object": "list", "data": list(self._served(call).values())})
 
     async def _model(self, call: web.Request) -> web.Response:
-        name, served = call.match_info["name"], self._served()
+        name, served = call.match_info["name"], self._served(call)
         if name not in served:
             raise http.unknown_model(name, list(served))
         return http.json_response(served[name])
 
     async def _health(self, call: web.Request) -> web.Response:
-        if not (ready := sum(replica.ready for replica in self.fleet.replicas())):
+        ready = sum(replica.ready for replica in self.fleet.replicas())
+        # During a weight update requests wait, so a load balancer should keep sending them.
+        if not (self.seat.record.rolling or ready):
             raise ApiError(503, "No replica is ready.")
         return http.json_response({"ready_replicas": ready})
 
@@ -90,32 +100,45 @@ class Router:
         return http.json_response({})
 
     async def _replicas(self, call: web.Request) -> web.Response:
-        self._require_admin(call)
+        self._access.require_admin(call, self.seat.record)
         return http.json_response(
             {
-                "replicas": [replica.summary() for replica in self.fleet.replicas()],
+                "replicas": [
+                    replica.summary()
+                    | {
+                        "adapters": sorted(replica.status.adapters),
+                        "resident_adapters": list(replica.status.resident_adapters),
+                        "not_sharing": replica.status.not_sharing or None,
+                    }
+                    for replica in self.fleet.replicas()
+                ],
                 "redis": self._index.available,
+                "controller": self.seat.controller is not None,
+                "confirmed": self.seat.confirmed,
+                "epoch": self.seat.record.fleet_epoch,
+                "sharing": sharing_summary(self.seat.record),
                 "savings": {"requests": self._savings.requests, **self._savings.rates()},
             }
         )
 
     async def _request(self, call: web.Request) -> web.Response:
-        self._require_admin(call)
+        self._access.require_admin(call, self.seat.record)
         if record := await self._records.get(call.match_info["id"]):
             return http.json_response(record)
         raise ApiError(404, "This router has no record of that request.")
-
-    def _require_admin(self, call: web.Request) -> None:
-        http.require_key(call, self._settings.admin_key, "KVMESH_ADMIN_KEY")
 
 
 @contextlib.asynccontextmanager
 async def running_router(
     settings: RouterSettings, listener: socket.socket
 ) -> AsyncIterator[Router]:
+    """It follows the fleet while the block runs. The caller serves its `app` on `listener`."""
     async with contextlib.AsyncExitStack() as stack:
         index = Index(settings.redis_url)
         stack.push_async_callback(index.close)
+        mirror = Mirror(settings.redis_url)
+        stack.push_async_callback(mirror.close)
+        state = stack.enter_context(contextlib.closing(StateDirectory(settings.state_dir)))
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
@@ -123,7 +146,10 @@ async def running_router(
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         await stack.enter_async_context(session)
-        router = Router(settings, index, session)
+        router = Router(settings, reachable_url(listener), index, state, mirror, session)
         stack.push_async_callback(router.fleet.close)
-        await stack.enter_async_context(http.serving(router.app, listener))
+        await router.seat.take()
+        background = Background()
+        stack.push_async_callback(background.close)
+        background.spawn(router.seat.run())
         yield router

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import aiohttp
 import grpc
@@ -35,7 +36,9 @@ class Fleet:
         self._on_report = on_report
         self._replicas: dict[str, Replica] = {}
         self._members: set[str] = set()
-        self._followed: set[str] = set()
+        self._callers: dict[str, ReplicaCaller] = {}
+        self.models: dict[str, int] = {}
+        """The longest request for each model that a replica serves, or has served."""
         self._prompters = weakref.WeakValueDictionary[bytes, Prompter]()
         self._background = Background()
         self._background.spawn(self._discover())
@@ -47,6 +50,15 @@ class Fleet:
         shown = [replica for replica in known if replica.ready or replica.id not in serving]
         return sorted(shown, key=lambda replica: replica.id)
 
+    async def call(self, replica: Replica, method: str, request: object, seconds: float) -> Any:
+        """A gRPC call. Raises AioRpcError, also for a replica that has left."""
+        if not (caller := self._callers.get(replica.card.incarnation)):
+            nothing = grpc.aio.Metadata()
+            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it has left")
+        return await getattr(caller.stub, method)(
+            request, metadata=caller.metadata, timeout=seconds
+        )
+
     async def close(self) -> None:
         await self._background.close()
 
@@ -56,14 +68,14 @@ class Fleet:
                 cards = await self._index.members()
                 self._members = {card.incarnation for card in cards}
                 for card in cards:
-                    if card.incarnation not in self._followed:
-                        self._followed.add(card.incarnation)
+                    if card.incarnation not in self._callers:
+                        self._callers[card.incarnation] = ReplicaCaller(card, self._secret)
                         self._background.spawn(self._follow(card))
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _follow(self, card: Card) -> None:
         """Until its stream has broken and Redis has dropped it too."""
-        caller, last_reason = ReplicaCaller(card, self._secret), ""
+        caller, last_reason = self._callers[card.incarnation], ""
         try:
             while card.incarnation in self._members:
                 try:
@@ -77,7 +89,7 @@ class Fleet:
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._replicas.pop(card.incarnation, None)
-            self._followed.discard(card.incarnation)
+            del self._callers[card.incarnation]
             await caller.channel.close()
 
     async def _watch(self, card: Card, caller: ReplicaCaller) -> None:
@@ -97,6 +109,7 @@ class Fleet:
                     return
                 if card.incarnation not in self._replicas:
                     self._replicas[card.incarnation] = Replica(card, description, prompter, status)
+                    self.models[description.model] = description.max_model_len
                 replica = self._replicas[card.incarnation]
                 replica.update(status)
                 for report in status.reports:

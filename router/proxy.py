@@ -1,20 +1,25 @@
-"""A request's way through the router: check it, place it, and relay the engine's answer."""
+"""A request's way through the router: admit it, place it, and relay the engine's answer."""
 
-import contextlib
+import asyncio
 import logging
 import time
 import uuid
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
 from kvstore import http
+from kvstore.adapters import staged_name
 from kvstore.http import ApiError
-from kvstore.identity import OPEN_TENANT, Scope
+from router.access import Access, Caller
+from router.control.seat import Seat
 from router.fleet import Fleet
+from router.outgoing import outgoing_body
 from router.placement import Placer, Query
 from router.records import Record, Records
+from router.relay import Rename, relay
 from router.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -22,10 +27,9 @@ log = logging.getLogger(__name__)
 # Each of these either delivers the tenant's salt to the engine or computes no KV.
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 REPLICA_HEADER, REQUEST_HEADER = "x-kvmesh-replica", "x-request-id"
-# With these a client could reach another's blocks, or jump the queue.
-_ROUTERS_FIELDS = ("cache_salt", "priority", "kv_transfer_params", "request_id")
-_CONVERSATIONS = ("messages", "input", "system")
+ADAPTER_HEADER = "x-kvmesh-adapter"
 _MAX_ATTEMPTS = 3
+_ROLLOUT_POLL_SECONDS = 0.1
 
 
 class Envelope(msgspec.Struct):
@@ -33,112 +37,117 @@ class Envelope(msgspec.Struct):
     cache_salt: str | None = None
 
 
+class Target(NamedTuple):
+    base: str
+    adapter: str
+    """The version that the request keeps to its end, or empty for the base model."""
+    pin: str | None
+
+
 class Proxy:
     def __init__(
-        self, fleet: Fleet, placer: Placer, records: Records, session: aiohttp.ClientSession
+        self,
+        fleet: Fleet,
+        placer: Placer,
+        seat: Seat,
+        access: Access,
+        records: Records,
+        session: aiohttp.ClientSession,
     ) -> None:
-        self._fleet, self._placer, self._records, self._session = fleet, placer, records, session
+        self._fleet, self._placer, self._seat, self._access = fleet, placer, seat, access
+        self._records, self._session = records, session
 
     async def forward(self, call: web.Request) -> web.StreamResponse:
-        started = time.monotonic()
+        caller = self._access.caller(call, self._seat.record)
         body = await call.read()
+        started = time.monotonic()
         request = http.decode(body, Envelope)
-        replicas = self._serving(request.model)
-        choices = _pinned(call, replicas)
-        salt = Scope.of_tenant(OPEN_TENANT).salt(request.cache_salt)
-        record = Record(id=uuid.uuid4().hex, tenant=OPEN_TENANT, model=request.model)
-        query = Query(record.id, record.tenant, call.path, _outgoing(body, salt), salt)
-        found = await self._placer.locate(query, replicas)
+        target = self._target(call, caller, request.model)
+        salt = self._seat.record.scope(caller.tenant).salt(request.cache_salt)
+        inside = staged_name(target.adapter) if target.adapter else target.base
+        record = Record(
+            id=uuid.uuid4().hex,
+            tenant=caller.tenant,
+            model=request.model,
+            adapter=target.adapter or None,
+        )
+        body = outgoing_body(body, call.path, record.id, inside, salt)
+        query = Query(record.id, caller.tenant, call.path, body, salt, target.adapter)
         self._records.add(record)
-        while record.attempts < _MAX_ATTEMPTS:
-            async with self._placer.book(
-                query, found, lambda r: r.ready and r in choices
-            ) as booking:
-                if booking is None:
-                    break
-                replica, prediction, record.prompt_tokens = booking
-                record.attempts += 1
-                record.replica, record.routing_ms = replica.id, 1e3 * (time.monotonic() - started)
-                record.predicted_cached_tokens = prediction.cached_tokens
-                record.predicted_ttft_ms = record.routing_ms + 1e3 * prediction.ttft
-                try:
-                    return await self._relay(call, replica, query.body, record, started)
-                except aiohttp.ClientError as error:
-                    log.warning("Replica %s dropped a request: %r", replica.id, error)
-                    choices.remove(replica)
-        record.status = 503
-        raise ApiError(503, f"Replica {record.replica} failed, and no other can take the request.")
+        with self._seat.using(target.adapter):
+            try:
+                return await self._place(call, query, target, record, started)
+            except ApiError as error:
+                record.status = error.status
+                error.headers[REQUEST_HEADER] = record.id
+                raise
 
-    def _serving(self, model: str) -> list[Replica]:
-        known = self._fleet.replicas()
-        models = sorted({replica.description.model for replica in known})
-        if models and model not in models:
-            raise http.unknown_model(model, models)
-        if replicas := [r for r in known if r.ready and r.description.model == model]:
-            return replicas
-        raise ApiError(503, "No replica is ready.")
+    def _target(self, call: web.Request, caller: Caller, model: str) -> Target:
+        pin = call.headers.get(REPLICA_HEADER) if caller.may_pin else None
+        adapter = self._seat.record.adapter_for(caller.tenant, model)
+        bases = sorted(self._fleet.models)
+        if model not in bases and not self._seat.confirmed:
+            raise ApiError(
+                503, "This router cannot confirm adapters' versions with the controller."
+            )
+        if adapter:
+            return Target(adapter.base, adapter.version, pin)
+        if bases and model not in bases:
+            raise http.unknown_model(model, bases)
+        return Target(model, "", pin)
 
-    async def _relay(
-        self, call: web.Request, replica: Replica, body: bytes, record: Record, started: float
+    async def _place(
+        self, call: web.Request, query: Query, target: Target, record: Record, started: float
     ) -> web.StreamResponse:
-        """Raises only while the client has had nothing, so that another replica can be tried."""
+        failed: set[Replica] = set()
+
+        def allowed(replica: Replica) -> bool:
+            wanted = target.pin in (None, replica.id) and replica not in failed
+            return wanted and replica.ready and replica.id != self._seat.record.draining
+
+        while len(failed) < _MAX_ATTEMPTS:
+            serving = [r for r in self._fleet.replicas() if r.description.model == target.base]
+            if not any(map(allowed, serving)):
+                if not self._seat.record.rolling:
+                    break
+                await asyncio.sleep(_ROLLOUT_POLL_SECONDS)
+                continue
+            found = await self._placer.locate(query, [r for r in serving if r.ready])
+            async with self._placer.book(query, found, allowed) as booking:
+                if booking is None or not allowed(booking.replica):
+                    continue
+                record.book(booking, time.monotonic() - started)
+                with self._seat.using(booking.replica.id):
+                    response = await self._try(call, query, booking.replica, record, started)
+                    if response is not None:
+                        return response
+                failed.add(booking.replica)
+        raise self._no_replica(target, record)
+
+    async def _try(
+        self, call: web.Request, query: Query, replica: Replica, record: Record, started: float
+    ) -> web.StreamResponse | None:
+        headers, rename = {REQUEST_HEADER: record.id, REPLICA_HEADER: replica.id}, None
+        if query.adapter:
+            if not await self._seat.deliver(replica, query.adapter):
+                log.warning("Replica %s lacks adapter %s", replica.id, query.adapter)
+                return None
+            headers[ADAPTER_HEADER] = query.adapter
+            rename = Rename.of(staged_name(query.adapter), record.model)
         url = replica.description.url + call.path
-        headers = {"Content-Type": "application/json", REQUEST_HEADER: record.id}
-        async with self._session.post(url, data=body, headers=headers) as answer:
-            headers["Content-Type"] = answer.headers.get("Content-Type", "application/json")
-            headers[REPLICA_HEADER] = replica.id
-            if answer.content_type != http.EVENT_STREAM:
-                whole = await answer.read()
-                record.status = answer.status
-                return web.Response(body=whole, status=answer.status, headers=headers)
-            chunk = await answer.content.readany()
-            record.status, record.ttft_ms = answer.status, 1e3 * (time.monotonic() - started)
-            response = web.StreamResponse(headers={**headers, "Cache-Control": "no-cache"})
-            with contextlib.suppress(ConnectionError):  # The client has left.
-                await response.prepare(call)
-                while chunk:
-                    await response.write(chunk)
-                    chunk = await _next_chunk(answer, response, record)
-                await response.write_eof()
-            return response
+        sent = {"Content-Type": "application/json", REQUEST_HEADER: record.id}
+        try:
+            async with self._session.post(url, data=query.body, headers=sent) as answer:
+                return await relay(call, answer, headers, rename, record, started)
+        except aiohttp.ClientError as error:
+            log.warning("Replica %s dropped a request: %s", replica.id, type(error).__name__)
+            return None
 
-
-async def _next_chunk(
-    answer: aiohttp.ClientResponse, response: web.StreamResponse, record: Record
-) -> bytes:
-    try:
-        return await answer.content.readany()
-    except aiohttp.ClientError:
-        error = ApiError(502, f"Replica {record.replica} failed in mid-answer.")
-        record.status = error.status
-        await response.write(b"\n\n" + http.event(error.body))
-        return b""
-
-
-def _pinned(call: web.Request, replicas: list[Replica]) -> list[Replica]:
-    if (wanted := call.headers.get(REPLICA_HEADER)) is None:
-        return list(replicas)
-    if chosen := [replica for replica in replicas if replica.id == wanted]:
-        return chosen
-    ready = ", ".join(replica.id for replica in replicas)
-    raise ApiError(404, f"No ready replica is named {wanted[:200]!r}. Ready: {ready}.")
-
-
-def _outgoing(body: bytes, salt: str) -> bytes:
-    fields = http.decode(body, dict[str, msgspec.Raw])
-    kept: dict[str, object] = {k: v for k, v in fields.items() if k not in _ROUTERS_FIELDS}
-    for name in kept.keys() & _CONVERSATIONS:
-        kept[name] = _without_media_ids(http.decode(fields[name], object))
-    return msgspec.json.encode({**kept, "cache_salt": salt})
-
-
-def _without_media_ids(conversation: object) -> object:
-    """vLLM would take a client's `uuid` for the content's hash, in a cache that has no salt."""
-    pending = [conversation]
-    while pending:
-        if isinstance(item := pending.pop(), list):
-            pending += item
-        elif isinstance(item, dict):
-            item.pop("uuid", None)
-            pending += (item.get("content"), item.get("output"))
-    return conversation
+    def _no_replica(self, target: Target, record: Record) -> ApiError:
+        known = self._fleet.replicas()
+        ready = ", ".join(replica.id for replica in known if replica.ready)
+        if record.replica:
+            return ApiError(503, f"Replica {record.replica} failed, and no other can take over.")
+        if target.pin is not None and target.pin not in (replica.id for replica in known):
+            return ApiError(404, f"No replica is named {target.pin[:200]!r}. Ready: {ready}.")
+        return ApiError(503, "No replica is ready.")

@@ -7,6 +7,7 @@ import msgspec
 
 from kvstore.stubs.kvmesh_pb2 import Report
 from kvstore.tasks import Pulse
+from router.placement import Booking
 
 _KEPT = 10_000
 _REPORT_WAIT_SECONDS = 1.0
@@ -16,6 +17,7 @@ class Record(msgspec.Struct, kw_only=True):
     id: str
     tenant: str
     model: str
+    adapter: str | None = None
     replica: str | None = None
     status: int | None = None
     attempts: int = 0
@@ -31,6 +33,13 @@ class Record(msgspec.Struct, kw_only=True):
     prefill_ms: float | None = None
     ttft_ms: float | None = None
     predicted_ttft_ms: float = 0.0
+
+    def book(self, booking: Booking, routing_seconds: float) -> None:
+        self.attempts += 1
+        self.replica, self.prompt_tokens = booking.replica.id, booking.prompt_tokens
+        self.routing_ms = 1e3 * routing_seconds
+        self.predicted_cached_tokens = booking.prediction.cached_tokens
+        self.predicted_ttft_ms = self.routing_ms + 1e3 * booking.prediction.ttft
 
     def add_report(self, report: Report) -> None:
         self.prompt_tokens = report.prompt_tokens

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -50,7 +51,8 @@ class Fleet(contextlib.ExitStack):
         super().__init__()
         self.model, self.port = model, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.environment = os.environ | environment
+        self.state_home = self.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-state-"))
+        self.environment = os.environ | {"XDG_STATE_HOME": self.state_home} | environment
         self.processes = {}
 
     def start(self, name, *arguments, **options):
@@ -66,11 +68,11 @@ class Fleet(contextlib.ExitStack):
         self.wait_ready([f"replica-{number}" for number in range(replicas)])
         return self
 
-    def start_router(self):
+    def start_router(self, *flags):
         """Redis and `kvmesh router`, for workers to join with no Ray."""
         self.redis = self.enter_context(private_redis())
         self.environment["KVMESH_REDIS"] = self.redis.url
-        self.start("router", "router", "--port", self.port)
+        self.start("router", "router", "--port", self.port, *flags)
         return self
 
     def start_worker(self, name, source, *flags):
@@ -113,7 +115,8 @@ class Fleet(contextlib.ExitStack):
 
     def replicas(self):
         return {
-            replica["id"]: replica for replica in self.admin("/admin/replicas").body["replicas"]
+            replica["id"]: replica
+            for replica in self.admin("/admin/replicas").body.get("replicas", ())
         }
 
     def complete(self, prompt, replica=None, headers=None, **fields):

@@ -5,7 +5,7 @@ import pytest
 
 from kvmesh import options
 from kvmesh.cli import parser
-from kvmesh.fleet import replica_resources
+from kvmesh.replicas import replica_resources
 from kvstore.errors import KVMeshError
 from testbed.fleets import run_kvmesh
 from testbed.models import save_random_model

@@ -80,13 +80,15 @@ class ArenaInfo(_message.Message):
     def __init__(self, agent: _Optional[bytes] = ..., block_bytes: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
 
 class Arenas(_message.Message):
-    __slots__ = ("ranks",)
+    __slots__ = ("ranks", "probe")
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     ranks: _containers.RepeatedCompositeFieldContainer[ArenaInfo]
-    def __init__(self, ranks: _Optional[_Iterable[_Union[ArenaInfo, _Mapping]]] = ...) -> None: ...
+    probe: bytes
+    def __init__(self, ranks: _Optional[_Iterable[_Union[ArenaInfo, _Mapping]]] = ..., probe: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("copy", "read", "attach", "detach")
+    __slots__ = ("copy", "read", "attach", "detach", "erase", "sketch")
     class Copy(_message.Message):
         __slots__ = ("source", "target")
         SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -116,22 +118,28 @@ class Job(_message.Message):
     READ_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     DETACH_FIELD_NUMBER: _ClassVar[int]
+    ERASE_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
     copy: Job.Copy
     read: Job.Read
     attach: Job.Attach
     detach: str
-    def __init__(self, copy: _Optional[_Union[Job.Copy, _Mapping]] = ..., read: _Optional[_Union[Job.Read, _Mapping]] = ..., attach: _Optional[_Union[Job.Attach, _Mapping]] = ..., detach: _Optional[str] = ...) -> None: ...
+    erase: Span
+    sketch: Span
+    def __init__(self, copy: _Optional[_Union[Job.Copy, _Mapping]] = ..., read: _Optional[_Union[Job.Read, _Mapping]] = ..., attach: _Optional[_Union[Job.Attach, _Mapping]] = ..., detach: _Optional[str] = ..., erase: _Optional[_Union[Span, _Mapping]] = ..., sketch: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("checksums", "error")
+    __slots__ = ("checksums", "error", "sketch")
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
     checksums: bytes
     error: str
-    def __init__(self, checksums: _Optional[bytes] = ..., error: _Optional[str] = ...) -> None: ...
+    sketch: bytes
+    def __init__(self, checksums: _Optional[bytes] = ..., error: _Optional[str] = ..., sketch: _Optional[bytes] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("model", "url", "pid", "identity", "max_model_len", "vocabulary", "cache", "device", "engine_blocks")
+    __slots__ = ("model", "url", "pid", "identity", "max_model_len", "vocabulary", "cache", "device", "engine_blocks", "shortest_first", "step_tokens")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     URL_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +149,8 @@ class Description(_message.Message):
     CACHE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     ENGINE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHORTEST_FIRST_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     model: str
     url: str
     pid: int
@@ -150,7 +160,9 @@ class Description(_message.Message):
     cache: str
     device: str
     engine_blocks: int
-    def __init__(self, model: _Optional[str] = ..., url: _Optional[str] = ..., pid: _Optional[int] = ..., identity: _Optional[bytes] = ..., max_model_len: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., cache: _Optional[str] = ..., device: _Optional[str] = ..., engine_blocks: _Optional[int] = ...) -> None: ...
+    shortest_first: bool
+    step_tokens: int
+    def __init__(self, model: _Optional[str] = ..., url: _Optional[str] = ..., pid: _Optional[int] = ..., identity: _Optional[bytes] = ..., max_model_len: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., cache: _Optional[str] = ..., device: _Optional[str] = ..., engine_blocks: _Optional[int] = ..., shortest_first: bool = ..., step_tokens: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens")
@@ -170,7 +182,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters")
+    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches")
     class Tier(_message.Message):
         __slots__ = ("name", "free", "cached", "pinned")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +219,10 @@ class Status(_message.Message):
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    NOT_SHARING_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHES_FIELD_NUMBER: _ClassVar[int]
     tiers: _containers.RepeatedCompositeFieldContainer[Status.Tier]
     costs: Costs
     queue: _containers.ScalarMap[str, float]
@@ -218,7 +234,11 @@ class Status(_message.Message):
     kv_tokens: int
     running_tokens: int
     resident_adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    policy: str
+    not_sharing: str
+    mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
+    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("a", "b", "overhead", "load", "fetch", "fetch_overhead")
@@ -255,3 +275,75 @@ class Report(_message.Message):
     transfer_ms: float
     prefill_ms: float
     def __init__(self, request: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., local_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., source: _Optional[str] = ..., queue_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ...) -> None: ...
+
+class Policy(_message.Message):
+    __slots__ = ("lineage", "version", "fleet_epoch", "tenant_epochs", "quotas", "unshared_owners", "not_sharing", "retired_adapters")
+    class TenantEpochsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class QuotasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FLEET_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TENANT_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    QUOTAS_FIELD_NUMBER: _ClassVar[int]
+    UNSHARED_OWNERS_FIELD_NUMBER: _ClassVar[int]
+    NOT_SHARING_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    lineage: str
+    version: int
+    fleet_epoch: int
+    tenant_epochs: _containers.ScalarMap[str, int]
+    quotas: _containers.ScalarMap[str, int]
+    unshared_owners: _containers.RepeatedScalarFieldContainer[str]
+    not_sharing: str
+    retired_adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, lineage: _Optional[str] = ..., version: _Optional[int] = ..., fleet_epoch: _Optional[int] = ..., tenant_epochs: _Optional[_Mapping[str, int]] = ..., quotas: _Optional[_Mapping[str, int]] = ..., unshared_owners: _Optional[_Iterable[str]] = ..., not_sharing: _Optional[str] = ..., retired_adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdapterPart(_message.Message):
+    __slots__ = ("version", "file", "content")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    file: str
+    content: bytes
+    def __init__(self, version: _Optional[str] = ..., file: _Optional[str] = ..., content: _Optional[bytes] = ...) -> None: ...
+
+class AdapterVersion(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    def __init__(self, version: _Optional[str] = ...) -> None: ...
+
+class Mismatch(_message.Message):
+    __slots__ = ("source", "key_prefix", "identity", "excess", "fleet_epoch")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    KEY_PREFIX_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    EXCESS_FIELD_NUMBER: _ClassVar[int]
+    FLEET_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    key_prefix: str
+    identity: str
+    excess: float
+    fleet_epoch: int
+    def __init__(self, source: _Optional[str] = ..., key_prefix: _Optional[str] = ..., identity: _Optional[str] = ..., excess: _Optional[float] = ..., fleet_epoch: _Optional[int] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("checks", "mismatches")
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+    checks: int
+    mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
+    def __init__(self, checks: _Optional[int] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ...) -> None: ...

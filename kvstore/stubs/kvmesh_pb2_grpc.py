@@ -62,6 +62,26 @@ class ReplicaStub(object):
                 request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
                 response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Status.FromString,
                 _registered_method=True)
+        self.Configure = channel.unary_unary(
+                '/kvmesh.Replica/Configure',
+                request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Policy.SerializeToString,
+                response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+                _registered_method=True)
+        self.PutAdapter = channel.stream_unary(
+                '/kvmesh.Replica/PutAdapter',
+                request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.AdapterPart.SerializeToString,
+                response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_unary(
+                '/kvmesh.Replica/RemoveAdapter',
+                request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.AdapterVersion.SerializeToString,
+                response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/kvmesh.Replica/Verify',
+                request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
+                response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Verdict.FromString,
+                _registered_method=True)
 
 
 class ReplicaServicer(object):
@@ -104,6 +124,34 @@ class ReplicaServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Configure(self, request, context):
+        """Returns once the blocks that the policy retires are erased.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutAdapter(self, request_iterator, context):
+        """Stages an adapter, checks it and loads it. INVALID_ARGUMENT says what is wrong with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Unloads an adapter, and removes its files and its blocks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Checks the probe and recent prefixes by recomputing them, now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplicaServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -131,6 +179,26 @@ def add_ReplicaServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
                     response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Status.SerializeToString,
+            ),
+            'Configure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Configure,
+                    request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Policy.FromString,
+                    response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
+            ),
+            'PutAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.AdapterPart.FromString,
+                    response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.AdapterVersion.FromString,
+                    response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+                    response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Verdict.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -271,6 +339,114 @@ class Replica(object):
             '/kvmesh.Replica/Watch',
             kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
             kvstore_dot_stubs_dot_kvmesh__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Configure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.Replica/Configure',
+            kvstore_dot_stubs_dot_kvmesh__pb2.Policy.SerializeToString,
+            kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvmesh.Replica/PutAdapter',
+            kvstore_dot_stubs_dot_kvmesh__pb2.AdapterPart.SerializeToString,
+            kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.Replica/RemoveAdapter',
+            kvstore_dot_stubs_dot_kvmesh__pb2.AdapterVersion.SerializeToString,
+            kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.Replica/Verify',
+            kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
+            kvstore_dot_stubs_dot_kvmesh__pb2.Verdict.FromString,
             options,
             channel_credentials,
             insecure,

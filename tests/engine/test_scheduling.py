@@ -33,7 +33,7 @@ class Rig:
 
     async def generate(self, prompt, count):
         sampling = Sampling(max_tokens=count, temperature=0)
-        async with self.engine.generate("request", prompt, sampling, "") as outputs:
+        async with self.engine.generate("request", prompt, sampling, "", "tiny") as outputs:
             return [output.token.id async for output in outputs]
 
     def computed_tokens(self):

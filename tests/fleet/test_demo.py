@@ -31,6 +31,10 @@ def test_the_demo_measures_contacts_nobody_and_leaves_nothing(tiny_model, tmp_pa
     reused, origin = rows["again, same replica"]
     assert (int(reused) > 2000, origin) == (True, "its own cache")
     assert rows["again, other replica"] == [reused, "peer replica-0"]
+    assert (
+        rows["another tenant"] == rows["under an adapter"] == rows["adapter updated"] == ["0", "-"]
+    )
+    assert rows["adapter rolled back"] == [reused, "its own cache"]
     assert processes_marked(marker) == []
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', calls.read_text())
     assert addresses

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvstore.identity import Identity, Scope
+from kvstore.identity import Identity, Scope, owner_of
 from kvstore.keys import BlockChain
 from testbed.stores import IDENTITY
 
@@ -92,12 +92,12 @@ def test_keys_are_equal_across_hash_seeds():
 
 @given(st.text(), st.none() | st.text(), st.integers(0, 2**64), st.integers(0, 2**64))
 def test_a_salt_is_short_and_gives_its_scope_back(tenant, client_salt, fleet_epoch, tenant_epoch):
-    scope = Scope.of_tenant(tenant, fleet_epoch, tenant_epoch)
+    scope = Scope(owner_of("tenant", tenant), fleet_epoch, tenant_epoch)
     assert len(scope.salt(client_salt)) <= 128
     assert Scope.of_salt(scope.salt(client_salt)) == scope
 
 
 def test_a_client_salt_cannot_leave_its_tenant():
-    mine, theirs = Scope.of_tenant("mine"), Scope.of_tenant("theirs")
+    mine, theirs = Scope(owner_of("tenant", "acme")), Scope(owner_of("group", "acme"))
     assert Scope.of_salt(mine.salt(theirs.salt())) == mine
     assert len({mine.salt(), mine.salt(""), mine.salt("a"), theirs.salt("a")}) == 4

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import TypeVar
 
 from aiohttp import web
 
 from kvstore import http
 from kvstore.http import ApiError
+from worker.builtin.adapters import Adapter, Adapters
 from worker.builtin.engine import Engine, EngineError
 from worker.builtin.requests import (
     MAX_CHOICES,
+    AdapterRequest,
     ChatRequest,
     CompletionRequest,
     Request,
@@ -27,14 +30,22 @@ R = TypeVar("R", bound=Request)
 
 class Api:
     def __init__(
-        self, engine: Engine, codec: Codec, model: str, max_length: int, secret: str
+        self,
+        engine: Engine,
+        codec: Codec,
+        adapters: Adapters,
+        model: str,
+        max_length: int,
+        secret: str,
     ) -> None:
-        self._engine, self._codec = engine, codec
+        self._engine, self._codec, self._adapters = engine, codec, adapters
         self._model, self._max_length, self._secret = model, max_length, secret
         self.app = http.application()
         self.app.router.add_get("/health", self._health)
         self.app.router.add_post("/v1/completions", self._completion)
         self.app.router.add_post("/v1/chat/completions", self._chat)
+        self.app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
+        self.app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
 
     async def _health(self, call: web.Request) -> web.Response:
         return web.Response()
@@ -51,11 +62,23 @@ class Api:
         prompt = await asyncio.to_thread(self._codec.chat_prompt, request)
         return await self._answer(call, request, [prompt], ChatFormat)
 
-    async def _parse(self, call: web.Request, kind: type[R]) -> R:
+    async def _load_adapter(self, call: web.Request) -> web.Response:
+        request = http.decode(await self._read(call), AdapterRequest)
+        await self._adapters.load(request.lora_name, Path(request.lora_path))
+        return web.Response()
+
+    async def _unload_adapter(self, call: web.Request) -> web.Response:
+        self._adapters.unload(http.decode(await self._read(call), AdapterRequest).lora_name)
+        return web.Response()
+
+    async def _read(self, call: web.Request) -> bytes:
         http.require_key(call, self._secret, "KVMESH_CLUSTER_SECRET")
-        body = await call.read()
+        return await call.read()
+
+    async def _parse(self, call: web.Request, kind: type[R]) -> R:
+        body = await self._read(call)
         request = http.decode(body, kind)
-        if request.model != self._model:
+        if request.model != self._model and request.model not in self._adapters:
             raise http.unknown_model(request.model, [self._model])
         refuse_unsupported(http.decode(body, Unsupported))
         self._codec.check_ids(list(request.logit_bias or ()), "logit_bias")
@@ -71,7 +94,9 @@ class Api:
         request.sampling(max(map(len, prompts)), self._max_length, 0)  # Refuse before answering.
         request_id = call.headers.get("x-request-id") or uuid.uuid4().hex
         format, usage = format_kind(request_id, request, self._codec), Usage()
-        async with contextlib.aclosing(self._deltas(request_id, request, prompts, usage)) as deltas:
+        adapter = None if request.model == self._model else await self._adapters.get(request.model)
+        deltas = self._deltas(request_id, request, prompts, adapter, usage)
+        async with contextlib.aclosing(deltas):
             if not request.stream:
                 choices = [Delta(index) for index in range(len(prompts) * (request.n or 1))]
                 async for delta in deltas:
@@ -91,7 +116,12 @@ class Api:
             return response
 
     async def _deltas(
-        self, request_id: str, request: Request, prompts: list[list[int]], usage: Usage
+        self,
+        request_id: str,
+        request: Request,
+        prompts: list[list[int]],
+        adapter: Adapter | None,
+        usage: Usage,
     ) -> AsyncGenerator[Delta]:
         """Every choice's deltas, in the order that they are made."""
         ready: asyncio.Queue[Delta | EngineError] = asyncio.Queue()
@@ -104,7 +134,7 @@ class Api:
             text, length = TextStream(self._codec, prompt, request.stops()), 0
             try:
                 async with self._engine.generate(
-                    name, prompt, sampling, request.cache_salt or ""
+                    name, prompt, sampling, request.cache_salt or "", request.model, adapter
                 ) as outputs:
                     async for token, reason, cached in outputs:
                         piece = text.add(None if reason == "stop" else token.id, bool(reason))

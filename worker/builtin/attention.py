@@ -10,6 +10,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from kvstore.lora import Lora
+
 NAME = "kvmesh"
 
 Attend = Callable[..., torch.Tensor]
@@ -22,6 +24,7 @@ class Segment:
     base: int
     start: int
     tokens: list[int]
+    lora: Lora | None = None
 
     @property
     def end(self) -> int:

@@ -13,6 +13,8 @@ from kvstore.activity import Progress
 from kvstore.directory import Directory
 from kvstore.keys import BlockChain
 from kvstore.tasks import Background, Pulse, run_to_end
+from kvstore.verifier import Sample
+from worker.builtin.adapters import Adapter
 from worker.builtin.attention import Segment
 from worker.builtin.pages import BLOCK_SIZE, KVCache
 from worker.builtin.runner import Runner, Step
@@ -41,10 +43,12 @@ class _Sequence:
     sampling: Sampling
     sampler: Sampler
     progress: Progress
+    model: str
+    adapter: Adapter | None
     outputs: asyncio.Queue[Output | EngineError] = field(default_factory=asyncio.Queue)
     pages: range = range(0)
     saved_blocks: int = 0
-    saves: list[asyncio.Task[None]] = field(default_factory=list)
+    page_readers: list[asyncio.Task[None]] = field(default_factory=list)
     stopped: asyncio.Event = field(default_factory=asyncio.Event)
     """Set while the sequence is in no step and will join none."""
     finished: bool = False
@@ -83,15 +87,25 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, request: str, prompt: list[int], sampling: Sampling, salt: str
+        self,
+        request: str,
+        prompt: list[int],
+        sampling: Sampling,
+        salt: str,
+        model: str,
+        adapter: Adapter | None = None,
     ) -> AsyncIterator[AsyncIterator[Output]]:
         """A prompt's tokens as they come. Leaving the block stops the generation."""
         sequence = _Sequence(
             list(prompt),
-            BlockChain(self._store.identity.for_request(salt), prompt),
+            BlockChain(
+                self._store.identity.for_request(salt, adapter.version if adapter else ""), prompt
+            ),
             sampling,
             Sampler(sampling, self._runner.device),
             Progress(request, len(prompt)),
+            model,
+            adapter,
         )
         life = self._background.spawn(self._see_through(sequence))
         try:
@@ -146,14 +160,14 @@ class Engine:
         self._advanced.fire()
 
     async def _run(self, sequence: _Sequence) -> None:
-        """Returns once neither a step nor a save is using the sequence's pages."""
+        """Returns once neither a step nor the store is using the sequence's pages."""
         sequence.stopped.clear()
         self._running.append(sequence)
         self._work.set()
         await sequence.stopped.wait()
-        if sequence.saves:
-            await asyncio.wait(sequence.saves)
-            sequence.saves.clear()
+        if sequence.page_readers:
+            await asyncio.wait(sequence.page_readers)
+            sequence.page_readers.clear()
 
     async def _keep_stepping(self) -> None:
         try:
@@ -177,7 +191,9 @@ class Engine:
             elif budget > 0:
                 progress, base = sequence.progress, sequence.pages.start * BLOCK_SIZE
                 tokens = sequence.tokens[progress.computed : progress.computed + budget]
-                batch[sequence] = Segment(base, progress.computed, tokens)
+                batch[sequence] = Segment(
+                    base, progress.computed, tokens, sequence.adapter and sequence.adapter.lora
+                )
                 budget -= len(tokens)
                 progress.prefill_started = progress.prefill_started or time.monotonic()
         return batch
@@ -208,6 +224,9 @@ class Engine:
         progress, sampling = sequence.progress, sequence.sampling
         if not sequence.generated:
             self._store.activity.first_token(progress, time.monotonic())
+            prompt = Sample(list(sequence.tokens), sequence.model, sequence.chain.identity)
+            if inspection := self._store.inspect(progress, prompt, sequence.pages):
+                sequence.page_readers.append(self._background.spawn(inspection))
         sequence.tokens.append(token.id)
         sequence.chain.extend([token.id])
         self._store.counters["tokens_generated"] += 1
@@ -225,7 +244,7 @@ class Engine:
         if blocks > sequence.saved_blocks:
             sequence.saved_blocks = blocks
             save = self._store.save(sequence.chain, blocks, sequence.pages)
-            sequence.saves.append(self._background.spawn(save))
+            sequence.page_readers.append(self._background.spawn(save))
         if sequence.generated <= 1:
             self._store.activity.changed.fire()
 

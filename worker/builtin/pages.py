@@ -9,6 +9,7 @@ import torch
 
 from kvstore.copies import Pages
 from kvstore.memory import lazy_host_memory
+from kvstore.sketch import KVLayer
 from kvstore.tasks import Pulse
 from worker.builtin.model import Model
 
@@ -32,6 +33,13 @@ class KVCache:
     def pages(self) -> Pages:
         tensors = (self.keys, self.values)
         return Pages([t.view(len(t), self.capacity, -1).transpose(0, 1) for t in tensors])
+
+    def layers(self) -> list[KVLayer]:
+        return [
+            KVLayer(depth, layer.view(self.capacity, -1), layer.dtype)
+            for tensor in (self.keys, self.values)
+            for depth, layer in enumerate(tensor)
+        ]
 
     def touch(self, tokens: int) -> None:
         """Make the first pages resident, or the first hit would pay for their page faults."""

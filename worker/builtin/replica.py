@@ -6,6 +6,7 @@ import gc
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 import transformers
@@ -16,10 +17,12 @@ from kvstore.checkpoint import locate_model, model_id
 from kvstore.directory import Directory
 from kvstore.errors import KVMeshError
 from kvstore.identity import Identity
+from kvstore.lora import read_lora
 from kvstore.memory import default_host_bytes, memory_limit
 from kvstore.network import url_of
 from kvstore.stubs.kvmesh_pb2 import Description
 from kvstore.vocabulary import describe_tokenizer
+from worker.builtin.adapters import Adapters
 from worker.builtin.api import Api
 from worker.builtin.engine import Engine
 from worker.builtin.model import Model, load_model
@@ -58,6 +61,7 @@ async def builtin_replica(settings: WorkerSettings, listener: socket.socket) -> 
                 host_bytes=host_bytes,
                 device_bytes=device_bytes,
                 host=settings.store.host,
+                layers=cache.layers(),
             )
             stack.callback(arena.close)
             arenas.append(arena)
@@ -67,6 +71,8 @@ async def builtin_replica(settings: WorkerSettings, listener: socket.socket) -> 
             max_model_len=max_length,
             vocabulary=describe_tokenizer(codec.tokenizer),
             device=str(device),
+            shortest_first=True,
+            step_tokens=runner.step_tokens,
         )
         store = Directory(_identity(settings, model), arenas, settings.store, description)
         stack.push_async_callback(store.close)
@@ -76,10 +82,14 @@ async def builtin_replica(settings: WorkerSettings, listener: socket.socket) -> 
             store.meter.observe_step(step.tokens, step.pairs, step.seconds, lasting=True)
         engine = Engine(runner, compute, cache, store, model.end_tokens())
         stack.push_async_callback(engine.close)
-        api = Api(engine, codec, settings.served_name, max_length, settings.store.secret)
+        adapters = Adapters(model.network, settings.max_lora_rank, store.activity.resident_adapters)
+        if settings.enable_lora:
+            store.adapters.check = partial(read_lora, limits=adapters.limits)
+        api = Api(engine, codec, adapters, settings.served_name, max_length, settings.store.secret)
         await stack.enter_async_context(http.serving(api.app, listener))
         gc.freeze()  # A full collection of torch's and transformers' objects would stall a request.
         await store.start()
+        await store.joined.wait()
         yield
 
 

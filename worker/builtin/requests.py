@@ -103,6 +103,11 @@ class CompletionRequest(Request, kw_only=True):
         return list(prompt)
 
 
+class AdapterRequest(msgspec.Struct):
+    lora_name: str
+    lora_path: str = ""
+
+
 class TextPart(msgspec.Struct):
     type: str
     text: str | None = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kvstore.cost import attention_pairs
+from worker.builtin.adapters import applied
 from worker.builtin.attention import Batch, Segment
 from worker.builtin.model import Model
 from worker.builtin.pages import KVCache
@@ -39,15 +40,21 @@ class Runner:
         started = time.monotonic()
         tokens = [token for segment in segments for token in segment.tokens]
         positions = [at for segment in segments for at in range(segment.start, segment.end)]
-        ends = accumulate(len(segment.tokens) for segment in segments)
+        ends = list(accumulate(len(segment.tokens) for segment in segments))
         last = [end - 1 for end, sampler in zip(ends, samplers, strict=True) if sampler]
-        logits = self._network(
-            input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=torch.tensor([positions], device=self.device),
-            logits_to_keep=torch.tensor(last, dtype=torch.long, device=self.device),
-            use_cache=False,
-            kvmesh_attend=Batch(segments, self._cache.keys, self._cache.values).attend,
-        ).logits[0]
+        adapted = [
+            (segment.lora, slice(end - len(segment.tokens), end))
+            for segment, end in zip(segments, ends, strict=True)
+            if segment.lora
+        ]
+        with applied(self._network, adapted, len(tokens)):
+            logits = self._network(
+                input_ids=torch.tensor([tokens], device=self.device),
+                position_ids=torch.tensor([positions], device=self.device),
+                logits_to_keep=torch.tensor(last, dtype=torch.long, device=self.device),
+                use_cache=False,
+                kvmesh_attend=Batch(segments, self._cache.keys, self._cache.values).attend,
+            ).logits[0]
         rows = iter(logits if len(logits) == len(last) else logits[last])
         sampled = [sampler.sample(next(rows)) if sampler else None for sampler in samplers]
         if self.device.type == "cuda":

@@ -1,0 +1,64 @@
+"""From the user's settings to a router's and a worker's."""
+
+import socket
+from argparse import Namespace
+from pathlib import Path
+from urllib.parse import quote
+
+from kvmesh.options import state_home
+from kvmesh.tenants import read_tenants
+from kvstore.checkpoint import model_id
+from kvstore.errors import KVMeshError
+from kvstore.network import is_loopback, listen
+from kvstore.settings import StoreSettings
+from router.settings import RouterSettings
+from worker.replica import resolve_engine
+from worker.settings import WorkerSettings
+
+
+def router_listener(settings: Namespace) -> socket.socket:
+    if not (is_loopback(settings.host) or (settings.tenants and settings.admin_key)):
+        raise KVMeshError(
+            f"The router will not listen on {settings.host} without credentials: give --config "
+            "a [tenants.NAME] table with api_keys, and set KVMESH_ADMIN_KEY."
+        )
+    return listen(settings.host, settings.port)
+
+
+def router_settings(settings: Namespace, model: str = "router") -> RouterSettings:
+    """By default each model and port has its own state, so fleets on one host keep apart."""
+    default = state_home() / f"{quote(model_id(model), safe='')[-200:]}-{settings.port}"
+    return RouterSettings(
+        redis_url=settings.redis,
+        state_dir=Path(settings.state_dir or default).expanduser().absolute(),
+        secret=settings.cluster_secret,
+        admin_key=settings.admin_key,
+        tenants=read_tenants(settings.tenants, settings.admin_key),
+    )
+
+
+def worker_settings(settings: Namespace, replica: str) -> WorkerSettings:
+    return WorkerSettings(
+        model=settings.model,
+        served_name=settings.served_model_name or settings.model,
+        port=settings.engine_port,
+        engine=resolve_engine(settings.engine, settings.engine_arguments),
+        engine_arguments=settings.engine_arguments,
+        enable_lora=settings.enable_lora,
+        max_lora_rank=settings.max_lora_rank,
+        dtype=settings.dtype,
+        max_model_len=settings.max_model_len,
+        threads=settings.threads,
+        gpu_share=settings.gpu_share,
+        store=StoreSettings(
+            redis_url=settings.redis,
+            replica=replica,
+            cache=settings.cache,
+            host=settings.host,
+            grpc_port=settings.grpc_port,
+            secret=settings.cluster_secret,
+            host_bytes=settings.host_cache,
+            device_bytes=settings.device_cache,
+            verify_share=settings.verify_share,
+        ),
+    )
