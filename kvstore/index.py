@@ -84,20 +84,27 @@ class Index:
         self.available = True
 
     async def lookup(self, keys: Sequence[bytes], cards: Iterable[Card]) -> dict[str, int]:
-        """How many of these consecutive keys each incarnation holds, in one round trip.
+        """How many of these consecutive keys each incarnation holds, on its fullest tier."""
+        held = await self.lookup_tiers(keys, cards)
+        return {incarnation: max(tiers.values()) for incarnation, tiers in held.items()}
+
+    async def lookup_tiers(
+        self, keys: Sequence[bytes], cards: Iterable[Card]
+    ) -> dict[str, dict[str, int]]:
+        """How many each incarnation holds on each tier, in one round trip.
 
         Empty if Redis does not answer, and empty at once until it answers a heartbeat again.
         """
         places = [(card.incarnation, tier) for card in cards for tier in card.tiers]
-        held: dict[str, int] = {}
+        held: dict[str, dict[str, int]] = {}
         if not (self.available and keys and places):
             return held
         hints = np.frombuffer(b"".join(keys), np.uint64)[:: KEY_BYTES // _HINT_BYTES].tobytes()
         with contextlib.suppress(IndexUnavailableError):
             async with self._within(_LOOKUP_SECONDS):
                 lengths = await self._lookup([_set_name(*place) for place in places], [hints])
-            for (incarnation, _), length in zip(places, lengths, strict=True):
-                held[incarnation] = max(length, held.get(incarnation, 0))
+            for (incarnation, tier), length in zip(places, lengths, strict=True):
+                held.setdefault(incarnation, {})[tier] = length
         return held
 
     async def members(self, heartbeat: Card | None = None) -> list[Card]:
