@@ -31,8 +31,7 @@ test-vllm: vllm .venv-vllm/newest/installed
 	$(VLLM_TEST) --engine vllm tests/vllm tests/fleet/test_contract.py tests/fleet/test_failures.py
 
 bench-vllm: vllm .venv-lmcache/installed
-	.venv-vllm/bin/python benchmarks/vllm_hits.py
-	.venv-vllm/bin/python benchmarks/vllm_overhead.py
+	.venv-vllm/bin/python benchmarks/vllm_cache.py
 
 setup: .venv/installed redis
 

@@ -39,9 +39,7 @@ class RankSide:
         report.attention_backend = f"{'+'.join(backends)}@{_instruction_set(device)}"
         report.kv_dtype = str(pages.dtype).removeprefix("torch.")
         shapes = [tuple(part.shape[1:]) for part in pages.parts]
-        report.page_layout = repr(
-            (sorted(layers, key=lambda n: layers[n].data_ptr()), shapes, specs)
-        )
+        report.page_layout = repr((list(layers), shapes, specs))
         if self._options.cache != "off":
             self._open_arena(pages)
 
