@@ -76,7 +76,7 @@ def save_random_vision_model(folder):
     """A LLaVA over the tiny Llama. An image is 256 tokens."""
     torch.manual_seed(0)
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"extra_special_tokens": {"image_token": "<300>"}})
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<300>"]})
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     vision |= {"num_attention_heads": 1, "image_size": 64, "patch_size": 4}
     config = LlavaConfig(

@@ -10,8 +10,9 @@ import vllm
 from huggingface_hub import snapshot_download
 from vllm import envs
 
-from kvstore.checkpoint import WeightFiles, digest_files, model_id
+from kvstore.checkpoint import WeightFiles, model_id
 from kvstore.errors import KVMeshError
+from kvstore.file_digests import digest_files
 from kvstore.identity import Identity, digest
 from kvstore.vllm.messages import RankReport
 
@@ -45,9 +46,8 @@ def identify(config: Any, ranks: Sequence[RankReport], block_size: int, weights:
     if context > 1:
         topology += f"-interleave{parallel.cp_kv_cache_interleave_size}"
     backends = sorted({rank.attention_backend for rank in ranks})
-    tuning = digest(
-        "attention", (config.attention_config.compute_hash(), envs.VLLM_BATCH_INVARIANT)
-    )
+    settings = sorted(map(repr, vars(config.attention_config).items()))
+    tuning = digest("attention", (settings, envs.VLLM_BATCH_INVARIANT))
     # Each rank's layout names its layers, so this also holds the split between pipeline stages.
     layouts = digest("layouts", [rank.page_layout for rank in ranks])
     return Identity(
@@ -81,7 +81,7 @@ def weights_version(config: Any) -> str:
         "model": _settings(model, _MODEL_SETTINGS),
         "media": _settings(model.multimodal_config, _MEDIA_SETTINGS),
         "lora": _settings(config.lora_config, _LORA_SETTINGS),
-        "side files": digest("files", digest_files(side_files)).hex(),
+        "side files": digest_files(side_files).hex(),
     }
     try:
         return weights.version(shape)

@@ -1,15 +1,21 @@
 """Making an engine's directory, and joining the fleet with it."""
 
 import asyncio
+import copy
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from kvstore.directory import Directory
 from kvstore.errors import KVMeshError
+from kvstore.lora import LoraLimits, linear_shapes, read_lora
 from kvstore.remote_arena import open_arena
 from kvstore.stubs.kvmesh_pb2 import Description
 from kvstore.tasks import Background
@@ -55,6 +61,8 @@ class Member:
             self._open(config, ranks, _describe(config, options, ranks[0], pages))
         )
         self.store.activity.kv_tokens = pages * block_size
+        if config.lora_config and options.url:
+            self.store.adapters.check = _adapter_check(config)
 
     def close(self) -> None:
         loop.run(self.background.close())
@@ -87,6 +95,16 @@ class Member:
         await store.start()
 
 
+def _adapter_check(config: Any) -> Callable[[Path], object]:
+    """Refuses an adapter that does not fit the model, before vLLM is asked to load it."""
+    shape = copy.deepcopy(config.model_config.hf_config)
+    if not (kind := getattr(transformers, (shape.architectures or [""])[0], None)):
+        return lambda folder: None  # Only vLLM knows this architecture, and it checks on load.
+    with torch.device("meta"):
+        shapes = linear_shapes(kind(shape))
+    return partial(read_lora, limits=LoraLimits(config.lora_config.max_lora_rank, shapes))
+
+
 def _describe(config: Any, options: Options, rank: RankReport, pages: int) -> Description:
     model, engine = config.model_config, config.parallel_config.data_parallel_index
     description = Description(
@@ -95,6 +113,7 @@ def _describe(config: Any, options: Options, rank: RankReport, pages: int) -> De
         pid=options.worker_pid,
         max_model_len=model.max_model_len,
         device=rank.device,
+        step_tokens=config.scheduler_config.max_num_batched_tokens,
         engine_blocks=pages if config.cache_config.enable_prefix_caching else 0,
     )
     tokenizer = cached_tokenizer_from_config(model) if options.url else None

@@ -28,6 +28,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     device_cache: pydantic.ByteSize | None = pydantic.Field(None, ge=0)
     """For each rank, where `host_cache` is for all of them together."""
     machine_share: float = pydantic.Field(StoreSettings.machine_share, gt=0, le=1)
+    verify_share: float = pydantic.Field(StoreSettings.verify_share, ge=0, le=1)
     worker_pid: int = 0
     """Set by the kvmesh worker that started this server."""
 
@@ -45,6 +46,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
             cache=self.cache,
             host=self.host,
             grpc_port=self.grpc_port and self.grpc_port + engine,
+            verify_share=self.verify_share,
             secret=os.environ.get(SECRET_VARIABLE, ""),
         )
 

@@ -10,10 +10,11 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from kvstore.copies import Pages
 from kvstore.memory import default_host_bytes
 from kvstore.remote_arena import ArenaServer
+from kvstore.sketch import KVLayer
 from kvstore.vllm import loop, patches
 from kvstore.vllm.messages import RankReport
 from kvstore.vllm.options import Options
-from kvstore.vllm.pages import pages_of
+from kvstore.vllm.pages import numbers_of, pages_of
 from kvstore.vllm.refusals import layer_specs, refuse_config, refuse_pages
 from kvstore.vllm.speed import measure_flops
 
@@ -34,14 +35,15 @@ class RankSide:
         if report.refusal:
             return
         specs = layer_specs(self._kv_cache_config.kv_cache_groups[0])
-        pages = pages_of(layers.values(), specs[0].block_size)
+        pages = pages_of(layers.values(), next(iter(specs.values())).block_size)
         backends = sorted(backend.get_name() for backend in get_current_attn_backends(config))
         report.attention_backend = f"{'+'.join(backends)}@{_instruction_set(device)}"
         report.kv_dtype = str(pages.dtype).removeprefix("torch.")
         shapes = [tuple(part.shape[1:]) for part in pages.parts]
         report.page_layout = repr((list(layers), shapes, specs))
         if self._options.cache != "off":
-            self._open_arena(pages)
+            dtypes = config.cache_config.cache_dtype, config.model_config.dtype
+            self._open_arena(pages, numbers_of(layers, specs, *dtypes))
 
     def close(self) -> None:
         if server := self._server:
@@ -49,7 +51,7 @@ class RankSide:
             loop.run(server.close())
             self._arena.close()
 
-    def _open_arena(self, pages: Pages) -> None:
+    def _open_arena(self, pages: Pages, layers: list[KVLayer]) -> None:
         # vLLM's API server imports the connector too, and has no use for NIXL.
         from kvstore.arena import Arena
 
@@ -62,6 +64,7 @@ class RankSide:
             device_bytes=options.device_tier_beside(pages_bytes, pages.device.type == "cuda"),
             host=options.host,
             rank=parallel.rank % parallel.world_size,
+            layers=layers,
         )
 
         async def serve() -> ArenaServer:

@@ -55,7 +55,7 @@ def refuse_pages(kv_cache_config: Any) -> str:
     manager = getattr(group, "manager_config", None)
     if manager and manager.manager_cls.__name__ != "FullAttentionManager":
         return "attention over less than the whole prefix"
-    for spec in layer_specs(group):
+    for spec in layer_specs(group).values():
         if type(spec).__name__ not in _PLAIN_SPECS or spec.tokens_per_state != 1:
             return "pages that are not plain attention"
         for source in (spec, manager and manager.params):
@@ -66,6 +66,6 @@ def refuse_pages(kv_cache_config: Any) -> str:
     return "pages in host memory" if group.host_resident else ""
 
 
-def layer_specs(group: Any) -> list[Any]:
+def layer_specs(group: Any) -> dict[str, Any]:
     holder = getattr(group, "kv_cache_spec", group)
-    return list(holder.kv_cache_specs.values()) if hasattr(holder, "kv_cache_specs") else [holder]
+    return getattr(holder, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, holder)

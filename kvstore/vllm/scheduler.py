@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kvstore.cost import attention_pairs
+from kvstore.verifier import BYPASS_SALT, Sample
 from kvstore.vllm import loop
 from kvstore.vllm.holds import Hold, Holds
 from kvstore.vllm.keys import Keys
@@ -35,6 +36,12 @@ class _Step(NamedTuple):
     pairs: int
 
 
+class _Read(NamedTuple):
+    sequence: Sequence
+    hold: Hold
+    ends_prefill: bool
+
+
 class SchedulerSide:
     def __init__(self, config: Any, options: Options) -> None:
         self._config, self._options = config, options
@@ -43,7 +50,7 @@ class SchedulerSide:
         self._keying: list[Sequence] = []
         self._loads: dict[Sequence, Future[bool]] = {}
         self._failed_loads: list[str] = []
-        self._last_saves: list[tuple[Sequence, Hold]] = []
+        self._due: list[_Read] = []
         self._steps: deque[_Step] = deque()
         self._step_number, self._step_ended = 0, 0.0
         self._logged: set[str] = set()
@@ -119,12 +126,8 @@ class SchedulerSide:
         if (sequence := self._sequences.pop(request.request_id, None)) is None:
             return
         sequence.abandon_restore()
-        self._note_progress(sequence)
+        self._catch_up(sequence)
         loop.call(self._store.activity.leave, sequence.progress)
-        blocks = sequence.settled_tokens() // self._block
-        if sequence.chain is not None and blocks > sequence.saved_blocks:
-            # vLLM frees the pages now, and hands over the receipt of the last step only later.
-            self._last_saves.append((sequence, self._holds.take(request, blocks)))
 
     def plan_step(self, scheduled: dict[str, int]) -> Plan:
         """vLLM has not yet added the `scheduled` tokens to what it counts as computed."""
@@ -151,9 +154,9 @@ class SchedulerSide:
             self._measure(step)
             for sequence in step.sequences:
                 self._advance(sequence)
-        for sequence, hold in self._last_saves:
-            self._save(sequence, hold)
-        self._last_saves.clear()
+        for read in self._due:
+            self._start_reading(*read)
+        self._due.clear()
         self._holds.release_idle()
         return self._collect_loads()
 
@@ -185,6 +188,8 @@ class SchedulerSide:
                 sequence.chain = found
                 sequence.engine_blocks = self._blocks_in_engine(sequence.request)
                 self._restore_if_useful(sequence)
+                if not (sequence.restore or found.identity.salt.startswith(BYPASS_SALT)):
+                    loop.call(self._store.tiers.touch, found.reusable())
 
     def _blocks_in_engine(self, request: Any) -> int:
         """A forecast: vLLM looks for itself only when the request's turn comes."""
@@ -252,32 +257,50 @@ class SchedulerSide:
             loop.call(self._store.meter.observe_step, step.tokens, step.pairs, seconds)
 
     def _advance(self, sequence: Sequence) -> None:
-        request = sequence.request
-        if sequence.chain is not None and (doubt := self._keys.doubt(request)):
+        if sequence.chain is not None and (doubt := self._keys.doubt(sequence.request)):
             self._bypass(sequence, doubt)
-        if request.is_finished():
-            return
-        least = max(_ANSWER_SAVE_TOKENS // self._block, 1) if sequence.has_token else 1
-        self._note_progress(sequence)
-        blocks = sequence.settled_tokens() // self._block
-        if sequence.chain is not None and blocks >= sequence.saved_blocks + least:
-            self._save(sequence, self._holds.take(request, blocks))
+        if not sequence.request.is_finished():
+            self._catch_up(sequence)
 
-    def _note_progress(self, sequence: Sequence) -> None:
-        progress, activity = sequence.progress, self._store.activity
-        progress.computed = sequence.settled_tokens() or progress.computed
-        if sequence.has_token:
-            return
-        if sequence.request.num_output_tokens:
-            sequence.has_token = True
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Report its progress, and hold the pages that are due to be read.
+
+        They are read only once the step's receipt is in, which may cast doubt on them. For a
+        request's last step, that is after vLLM has freed its pages.
+        """
+        request, progress, activity = sequence.request, sequence.progress, self._store.activity
+        settled, answering = sequence.settled_tokens(), sequence.has_token
+        progress.computed = settled or progress.computed
+        sequence.has_token = request.num_output_tokens > 0
+        if ends_prefill := sequence.has_token and not answering:
             loop.call(activity.first_token, progress, time.monotonic())
-        else:
+        elif not answering:
             loop.call(activity.changed.fire)
+        blocks = settled // self._block
+        batch = _ANSWER_SAVE_TOKENS if answering and not request.is_finished() else 1
+        is_due = ends_prefill or (blocks - sequence.saved_blocks) * self._block >= batch
+        if sequence.chain is not None and settled and is_due:
+            sequence.saved_blocks = blocks
+            self._due.append(_Read(sequence, self._holds.take(request, blocks), ends_prefill))
 
-    def _save(self, sequence: Sequence, hold: Hold) -> None:
-        if sequence.chain is not None:
-            sequence.saved_blocks = blocks = len(hold.blocks)
-            hold.until(self._store.save(sequence.keys_up_to_date(), blocks, hold.pages))
+    def _start_reading(self, sequence: Sequence, hold: Hold, ends_prefill: bool) -> None:
+        if sequence.chain is None:
+            return
+        store, request = self._store, sequence.request
+        chain, pages, prompt = sequence.keys_up_to_date(), hold.pages, None
+        if ends_prefill and not request.mm_features and request.prompt_embeds is None:
+            model = request.lora_request.name if request.lora_request else store.description.model
+            prompt = Sample(request.prompt_token_ids[:], model, chain.identity)
+
+        async def read() -> None:
+            inspection = prompt and store.inspect(sequence.progress, prompt, pages)
+            try:
+                await store.save(chain, len(pages), pages)
+            finally:
+                if inspection:
+                    await inspection
+
+        hold.until(read())
 
     def _bypass(self, sequence: Sequence, reason: str) -> None:
         sequence.chain = None

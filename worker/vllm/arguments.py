@@ -30,6 +30,7 @@ _WORKERS_OWN = {
 }
 _VLLM_GPU_USE = 0.92
 _CPU_PAGES_SHARE = 0.2
+_ADAPTERS_IN_A_STEP = 4
 # vLLM takes only these.
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -64,6 +65,7 @@ def command_line(settings: WorkerSettings, port: int, on_cpu: bool) -> list[str]
         switches.append("--no-enable-prefix-caching")
     if settings.enable_lora:
         switches.append("--enable-lora")
+        flags["--max-loras"] = _ADAPTERS_IN_A_STEP
         flags["--max-lora-rank"] = min(r for r in _LORA_RANKS if r >= settings.max_lora_rank)
     if on_cpu:
         from kvstore.memory import memory_limit  # It imports torch.
@@ -138,6 +140,7 @@ def _transfer_config(settings: WorkerSettings, port: int) -> dict[str, object]:
             "host_cache": store.host_bytes,
             "device_cache": store.device_bytes,
             "machine_share": store.machine_share / engines,
+            "verify_share": store.verify_share,
             "worker_pid": os.getpid(),
         },
     }

@@ -7,7 +7,7 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvstore import copies
-from kvstore.vllm.pages import pages_of
+from kvstore.vllm.pages import numbers_of, pages_of
 
 LAYERS, PAGES = 3, 9
 HEADS = {"block_size": 16, "num_kv_heads": 2, "head_size": 128}
@@ -88,3 +88,20 @@ def test_layers_of_two_shapes_move_together_and_a_shared_layer_once(copy):
 
     pages = check_round_trip(layers(0), layers(1), 64, copy)
     assert (len(pages.parts), pages.layers) == (2, 2 * LAYERS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("MLA", torch.bfloat16),
+        ("FP8", torch.float8_e4m3fn),
+        ("FlashMLA's packed FP8", None),
+        ("sparse MLA's indexer", None),
+    ],
+)
+def test_verification_reads_only_pages_of_plain_numbers(kind, dtype):
+    names = [f"model.layers.{depth}.attn" for depth in (7, 8, 9)]
+    layers = dict(zip(names, random_layers(SPECS[kind], KVCacheLayout.LBNHC, 0), strict=True))
+    found = numbers_of(layers, dict.fromkeys(names, SPECS[kind]), "fp8", torch.bfloat16)
+    wanted = [(depth, dtype, PAGES) for depth in (7, 8, 9) if dtype]
+    assert [(layer.depth, layer.pages.dtype, len(layer.pages)) for layer in found] == wanted
