@@ -9,17 +9,23 @@ import urllib.request
 import psutil
 import torch
 from transformers import (
-    AutoConfig,
-    CLIPImageProcessorPil,
-    LlavaConfig,
-    LlavaForConditionalGeneration,
-    LlavaProcessor,
+    Idefics3Config,
+    Idefics3ForConditionalGeneration,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
 )
 
 from kvstore.children import child_process
 from testbed.fleets import START_SECONDS, Answer, Fleet, wait_until
 from testbed.models import TINY, byte_tokenizer
 from worker.vllm.arguments import is_cpu_build, private_environment
+
+_VISION_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
 
 
 def connector_flags(**options):
@@ -73,26 +79,23 @@ class Server(Fleet):
 
 
 def save_random_vision_model(folder):
-    """A LLaVA over the tiny Llama. An image is 256 tokens."""
+    """An Idefics3 over the tiny Llama. An image is 256 tokens."""
     torch.manual_seed(0)
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"extra_special_tokens": ["<300>"]})
-    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    marks = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+    tokenizer.add_special_tokens({"extra_special_tokens": marks})
+    tokenizer.chat_template = _VISION_TEMPLATE
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 64, "patch_size": 4}
-    config = LlavaConfig(
-        vision_config=AutoConfig.for_model("clip_vision_model", **vision),
-        text_config=AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **TINY),
-        image_token_index=300,
-        image_seq_length=256,
+    config = Idefics3Config(
+        vision_config=vision,
+        text_config=TINY | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+        scale_factor=1,
     )
-    LlavaForConditionalGeneration(config).save_pretrained(folder)
-    LlavaProcessor(
-        CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=64),
-        tokenizer,
-        patch_size=4,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        image_token="<300>",
-        chat_template=tokenizer.chat_template,
-    ).save_pretrained(folder)
+    Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    edge = {"longest_edge": 64}
+    images = Idefics3ImageProcessorPil(size=edge, max_image_size=edge)
+    Idefics3Processor(images, tokenizer, 256, _VISION_TEMPLATE).save_pretrained(folder)
     return folder

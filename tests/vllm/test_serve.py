@@ -84,7 +84,7 @@ def test_auto_picks_vllm(fleet):
     ],
 )
 def test_each_route_delivers_the_salt(fleet, route, prompt):
-    body = prompt(uuid.uuid4().hex * 16)
+    body = prompt(uuid.uuid4().hex * 17)
 
     def reused(replica, salt):
         reply = post(fleet, route, replica, cache_salt=salt, **body)
@@ -108,7 +108,10 @@ def test_tools_structured_output_and_n_pass_through(fleet):
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": YES_OR_NO}}
     (choice,) = chat(fleet, "Well?", response_format=schema)["choices"]
     assert json.loads(choice["message"]["content"]).keys() == {"yes"}
-    tool = {"type": "function", "function": {"name": "vote", "parameters": YES_OR_NO}}
+    tool = {
+        "type": "function",
+        "function": {"name": "vote", "parameters": YES_OR_NO, "strict": True},
+    }
     chosen = {"type": "function", "function": {"name": "vote"}}
     (choice,) = chat(fleet, "Well?", tools=[tool], tool_choice=chosen, max_tokens=200)["choices"]
     call = choice["message"]["tool_calls"][0]["function"]
