@@ -95,7 +95,7 @@ def test_a_busy_owner_is_passed_over_and_still_lends_its_blocks(fleet, new_promp
     with ThreadPoolExecutor(2) as clients:
         for _ in range(2):
             clients.submit(fleet.complete, new_prompt(4000), "a")
-        wait_until(lambda: fleet.replicas()["a"]["prefilling"] == 2)
+        wait_until(lambda: fleet.replicas()["a"]["prefilling"])
         record = fleet.complete(prompt).record
     assert (record["replica"], record["peer_tokens"]) == ("b", 512)
 
