@@ -47,7 +47,7 @@ class Activity:
         self.kv_tokens = 0
         """How many tokens the engine's KV memory holds."""
         self.resident_adapters: list[str] = []
-        self._prefilling: set[Progress] = set()
+        self._prefilling: dict[Progress, None] = {}
         self._decoding: set[Progress] = set()
         self._reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
 
@@ -57,31 +57,36 @@ class Activity:
 
     @property
     def running_tokens(self) -> int:
-        running = (*self._prefilling, *self._decoding)
-        return sum(max(progress.computed, progress.prompt_tokens) for progress in running)
+        tokens = 0
+        for progress in (*self._prefilling, *self._decoding):
+            prompt = progress.prompt_tokens
+            tokens += progress.computed if progress.computed > prompt else prompt
+        return tokens
 
     def arrive(self, progress: Progress) -> None:
-        self._prefilling.add(progress)
+        self._prefilling[progress] = None
         self.changed.fire()
 
     def first_token(self, progress: Progress, now: float) -> None:
-        self._prefilling.discard(progress)
+        self._prefilling.pop(progress, None)
         self._decoding.add(progress)
         self._reports.append(progress.report(now))
         self.reported += 1
         self.changed.fire()
 
     def leave(self, progress: Progress) -> None:
-        self._prefilling.discard(progress)
+        self._prefilling.pop(progress, None)
         self._decoding.discard(progress)
         self.changed.fire()
 
     def queue(self, costs: CostModel) -> dict[str, float]:
-        return {
-            progress.request: costs.overhead
-            + costs.prefill(progress.prompt_tokens, min(progress.computed, progress.prompt_tokens))
-            for progress in self._prefilling
-        }
+        """Seconds of prefill left for each request. Requests share a step, so not its overhead."""
+        queue: dict[str, float] = {}
+        for progress in self._prefilling:
+            tokens = progress.prompt_tokens
+            left = costs.prefill(tokens, min(progress.computed, tokens))
+            queue[progress.request] = queue.get(progress.request, 0.0) + left
+        return queue
 
     def reports_since(self, seen: int) -> Iterator[Report]:
         """The reports made since `reported` was `seen`."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,15 @@ import numpy as np
 def attention_pairs(tokens: int, cached: int = 0) -> int:
     """Query-key pairs left to compute. The suffix still attends to the cached prefix."""
     return (tokens * (tokens + 1) - cached * (cached + 1)) // 2
+
+
+class Service(NamedTuple):
+    """The seconds of each stage on the way to a first token."""
+
+    fetch: float
+    load: float
+    prefill: float
+    cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,36 +53,58 @@ class CostModel:
         moved = remote - (local if stored is None else stored)
         return self.prefill(remote, local) - self.transfer(moved) - self.load * (remote - local)
 
-    def service(self, tokens: int, local: int, remote: int = 0) -> tuple[float, int]:
-        """Time to the first token on an idle replica, and the tokens that it would reuse."""
-        seconds = self.overhead + self.load * local + self.prefill(tokens, local)
-        gain = self.fetch_gain(local, remote)
-        return (seconds - gain, remote) if gain > 0 else (seconds, local)
+    def service(self, tokens: int, in_engine: int = 0, stored: int = 0, remote: int = 0) -> Service:
+        """A prompt's cost on an idle replica, given how much of it is in each place."""
+        cached = stored if stored > in_engine else in_engine
+        fetch = 0.0
+        if remote > cached and self.fetch_gain(cached, remote, stored) > 0:
+            cached, fetch = remote, self.transfer(remote - stored)
+        return Service(
+            fetch, self.load * (cached - in_engine), self.prefill(tokens, cached), cached
+        )
 
 
 class LinearFit:
     """Non-negative least squares of time on some sizes, in relative error, favouring the recent."""
 
     _DECAY = 0.98
+    _BATCH = 256
 
     def __init__(self, terms: int) -> None:
         self._lasting = np.zeros((terms, terms + 1))
         self._recent = np.zeros((terms, terms + 1))
+        self._new: list[tuple[float, ...]] = []
         self._solution: list[float] | None = None
 
     def observe(self, sizes: tuple[float, ...], seconds: float, lasting: bool = False) -> None:
         """A `lasting` sample never fades, which keeps the terms apart under uniform traffic."""
-        row = np.array((*sizes, seconds)) / max(seconds, 1e-9)
         if lasting:
-            self._lasting += np.outer(row[:-1], row)
+            self._lasting += self._equations([(*sizes, seconds)], 1.0)
         else:
-            self._recent = self._DECAY * self._recent + np.outer(row[:-1], row)
+            self._new.append((*sizes, seconds))
+            if len(self._new) >= self._BATCH:
+                self._absorb()
         self._solution = None
 
     def coefficients(self) -> list[float]:
         if self._solution is None:
+            self._absorb()
             self._solution = self._solve(self._lasting + self._recent)
         return self._solution
+
+    def _absorb(self) -> None:
+        new, self._new = self._new, []
+        if new:
+            faded = self._DECAY ** len(new) * self._recent
+            self._recent = faded + self._equations(new, self._DECAY)
+
+    @staticmethod
+    def _equations(samples: list[tuple[float, ...]], decay: float) -> np.ndarray:
+        rows = np.array(samples, float)
+        rows /= np.maximum(rows[:, -1:], 1e-9)
+        weights = decay ** np.arange(len(rows))[::-1]
+        equations: np.ndarray = (rows[:, :-1].T * weights) @ rows
+        return equations
 
     @staticmethod
     def _solve(equations: np.ndarray) -> list[float]:

@@ -2,50 +2,39 @@
 
 import asyncio
 import contextlib
+import math
+import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
+from xxhash import xxh3_128_digest
 
+from kvstore import http
+from kvstore.http import ApiError
+from kvstore.identity import Identity
 from kvstore.index import Index
 from kvstore.keys import BlockChain
-from router.policy import Candidate, Prediction, choose
-from router.prompts import Prompt, Prompter
+from router.conversation import Prompt
+from router.dispatch import MAX_HELD, Dispatcher
+from router.policy import Prediction
+from router.prompts import Prompter
 from router.replica import Replica
+from router.ticket import Sighting, Ticket
 
 # Past this, the prompt is too long for the engine or the rest does not affect the choice.
 _CHARACTERS_PER_TOKEN = 16
 # A thread costs more than tokenising a body this small.
 _INLINE_BYTES = 2048
+_REMEMBERED_KEYS = 1 << 18
+_ENTRY_KEYS = 8
+_COMPUTES_NOTHING = "/tokenize"
+_RawPrompt = msgspec.defstruct(
+    "_RawPrompt", [(name, msgspec.Raw, msgspec.Raw(b"0")) for name in Prompt.__struct_fields__]
+)
 
-
-@dataclass
-class Whereabouts:
-    """A request's keys under each identity in the fleet, and who holds how many."""
-
-    chains: dict[Replica, BlockChain]
-    held: dict[str, int]
-
-    def choose(self, replicas: list[Replica]) -> tuple[Replica, Prediction]:
-        fetchable: dict[bytes, int] = {}
-        for replica in self.chains:
-            identity, held = replica.card.identity, self.held.get(replica.card.incarnation, 0)
-            fetchable[identity] = max(fetchable.get(identity, 0), held)
-        candidates = [self._candidate(r, fetchable[r.card.identity]) for r in replicas]
-        best, prediction = choose(candidates, max(len(self.chains[r]) for r in replicas))
-        return replicas[best], prediction
-
-    def _candidate(self, replica: Replica, fetchable: int) -> Candidate:
-        keys, size = self.chains[replica].reusable(), replica.identity.block_size
-        local = max(self.held.get(replica.card.incarnation, 0), replica.sent.match(keys))
-        return Candidate(
-            replica.costs,
-            replica.queue_seconds(),
-            local * size,
-            fetchable * size if replica.status.peers else 0,
-            replica.status.decoding,
-        )
+Whereabouts = dict[Replica, Sighting]
 
 
 class Query(NamedTuple):
@@ -66,46 +55,103 @@ class Booking(NamedTuple):
     prompt_tokens: int
 
 
+class _Keyed(NamedTuple):
+    keys: list[bytes]
+    """Those that a hit may cover."""
+    tokens: int
+
+
 class Placer:
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, max_held: int | None = None) -> None:
+        """`max_held` is how many requests may wait here for each replica."""
         self._index = index
+        limit = MAX_HELD if max_held is None else max_held
+        self._dispatcher: Dispatcher[Replica] = Dispatcher(time.monotonic, limit)
+        self._dispatcher.on_wake_change = self._set_alarm
+        self._alarm: asyncio.TimerHandle | None = None
+        # The salt is part of an entry's name, so its speed tells nothing of another's prompts.
+        self._keyed: OrderedDict[tuple[object, ...], _Keyed] = OrderedDict()
+        self._remembered_keys = 0
+
+    @property
+    def held(self) -> int:
+        return len(self._dispatcher)
 
     async def locate(self, query: Query, replicas: list[Replica]) -> Whereabouts:
+        if query.route == _COMPUTES_NOTHING:
+            return {replica: Sighting([], 0) for replica in replicas}
         groups: dict[tuple[bytes, Prompter], list[Replica]] = {}
         for replica in replicas:
-            groups.setdefault((replica.card.identity, replica.prompter), []).append(replica)
-        found = Whereabouts({}, {})
+            groups.setdefault((replica.namespace, replica.prompter), []).append(replica)
+        found = {}
         for group in groups.values():
-            if len(query.body) <= _INLINE_BYTES:
-                chain = _chain(group[0], query)
-            else:
-                chain = await asyncio.to_thread(_chain, group[0], query)
-            found.chains |= dict.fromkeys(group, chain)
-            found.held |= await self._index.lookup(chain.reusable(), [r.card for r in group])
+            keys, tokens = await self._keys(query, group[0])
+            held = await self._index.lookup_tiers(keys, [replica.card for replica in group])
+            for replica in group:
+                tiers = held.get(replica.card.incarnation, {})
+                stored = max(tiers.values()) if tiers else None
+                found[replica] = Sighting(keys, tokens, stored, tiers.get("device", 0))
         return found
 
     @contextlib.asynccontextmanager
     async def book(
         self, query: Query, found: Whereabouts, allowed: Callable[[Replica], bool]
     ) -> AsyncIterator[Booking | None]:
-        """The request counts against the replica until the block ends.
+        """Waits for the request's turn. It then counts against the replica until the block ends.
 
         `allowed` is asked at the moment of choosing. None if it rules out every located replica.
         """
-        if not (choices := [replica for replica in found.chains if allowed(replica)]):
-            yield None
+        if query.route == _COMPUTES_NOTHING or not found:
+            idlest = min(filter(allowed, found), key=lambda r: r.requests, default=None)
+            yield Booking(idlest, Prediction(0.0, 0.0, 0), 0) if idlest else None
             return
-        replica, prediction = found.choose(choices)
-        replica.unreported[query.id] = prediction.service
-        replica.sent.insert(found.chains[replica].keys)
+        decided, answered = asyncio.Event(), False
+        ticket = Ticket(query.id, query.tenant, query.adapter, found, allowed, decided.set)
         try:
-            yield Booking(replica, prediction, len(found.chains[replica]))
+            self._dispatcher.submit(ticket)
+            await decided.wait()
+            if seconds := ticket.retry_after:
+                message = f"The fleet's queue is full: try again in {seconds} s."
+                headers = {"Retry-After": str(seconds)}
+                raise ApiError(429, message, "rate_limit_exceeded", headers=headers)
+            replica = ticket.replica
+            yield Booking(replica, ticket.prediction, ticket.tokens) if replica else None
+            answered = True
         finally:
-            replica.unreported.pop(query.id, None)
+            self._dispatcher.finish(ticket, answered)
+
+    async def _keys(self, query: Query, replica: Replica) -> _Keyed:
+        identity = replica.identity.for_request(query.salt, query.adapter)
+        fields = msgspec.json.encode(http.decode(query.body, _RawPrompt))
+        name = (identity, id(replica.prompter), xxh3_128_digest(fields))
+        if keyed := self._keyed.get(name):
+            self._keyed.move_to_end(name)
+            return keyed
+        if len(query.body) <= _INLINE_BYTES:
+            keyed = _key(query.body, replica, identity)
+        else:
+            keyed = await asyncio.to_thread(_key, query.body, replica, identity)
+        if self._keyed.setdefault(name, keyed) is keyed:
+            self._remembered_keys += len(keyed.keys) + _ENTRY_KEYS
+        while self._remembered_keys > _REMEMBERED_KEYS:
+            self._remembered_keys -= len(self._keyed.popitem(last=False)[1].keys) + _ENTRY_KEYS
+        return keyed
+
+    def _set_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        if (when := self._dispatcher.wake_at) < math.inf:
+            loop = asyncio.get_running_loop()
+            # uvloop's timers count whole milliseconds.
+            self._alarm = loop.call_later(max(when - time.monotonic(), 1e-3), self._ring)
+
+    def _ring(self) -> None:
+        self._dispatcher.advance()
+        self._set_alarm()
 
 
-def _chain(replica: Replica, query: Query) -> BlockChain:
+def _key(body: bytes, replica: Replica, identity: Identity) -> _Keyed:
     limit = replica.description.max_model_len
-    prompt = msgspec.json.decode(query.body, type=Prompt)
-    tokens = replica.prompter.tokens(prompt, limit * _CHARACTERS_PER_TOKEN)
-    return BlockChain(replica.identity.for_request(query.salt, query.adapter), tokens[:limit])
+    ids, more = replica.prompter.tokens(http.decode(body, Prompt), limit * _CHARACTERS_PER_TOKEN)
+    chain = BlockChain(identity, ids if len(ids) <= limit else ids[:limit])
+    return _Keyed(chain.reusable(), len(chain) + more)

@@ -4,38 +4,27 @@ from typing import Any
 
 import msgspec
 
-from kvstore.cost import CostModel
 from kvstore.identity import Identity
-from kvstore.pool import BlockPool
 from kvstore.stubs.kvmesh_pb2 import Card, Description, Status
+from router.outlook import Outlook
 from router.prompts import Prompter
 
-_MAX_REMEMBERED_BLOCKS = 1 << 16
 
-
-class Replica:
+class Replica(Outlook):
     def __init__(
         self, card: Card, description: Description, prompter: Prompter, status: Status
     ) -> None:
         self.id, self.card, self.description = card.replica, card, description
         self.identity = msgspec.json.decode(description.identity, type=Identity)
         self.prompter = prompter
-        self.ready = False
-        self.unreported: dict[str, float] = {}
-        """Seconds of prefill that this router has sent and no status has shown yet."""
-        self.update(status)
-        capacity = max(self._blocks()["capacity"], description.engine_blocks)
-        self.sent = BlockPool(min(capacity, _MAX_REMEMBERED_BLOCKS))
-        """Prefixes sent here. It covers the engine's own cache, and Redis being away."""
-
-    def update(self, status: Status) -> None:
-        self.status = status
-        self.costs = CostModel(**{field.name: value for field, value in status.costs.ListFields()})
-        for request in (*status.queue, *(report.request for report in status.reports)):
-            self.unreported.pop(request, None)
-
-    def queue_seconds(self) -> float:
-        return sum(self.status.queue.values()) + sum(self.unreported.values())
+        super().__init__(
+            status,
+            namespace=card.identity,
+            block_size=self.identity.block_size,
+            engine_blocks=description.engine_blocks,
+            shortest_first=description.shortest_first,
+            step_tokens=description.step_tokens,
+        )
 
     def summary(self) -> dict[str, Any]:
         status, description = self.status, self.description
@@ -57,6 +46,11 @@ class Replica:
             "decoding": status.decoding,
             "queue_ms": 1e3 * self.queue_seconds(),
             "costs": self.costs,
+            "kv_tokens": status.kv_tokens,
+            "running_tokens": status.running_tokens,
+            "engine_blocks": description.engine_blocks,
+            "step_tokens": description.step_tokens,
+            "shortest_first": description.shortest_first,
             "counters": dict(status.counters),
         }
 

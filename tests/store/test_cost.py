@@ -1,10 +1,8 @@
 import pytest
 
 from kvstore.cost import CostModel, LinearFit, Meter, Savings, attention_pairs
-from router.policy import Candidate, choose, predict
 
 WORKED = CostModel(a=1, b=1 / 1024)
-MS_A_TOKEN = CostModel(a=0.001)
 
 
 def test_a_high_hit_rate_can_save_almost_nothing():
@@ -20,23 +18,15 @@ def test_the_suffix_still_attends_to_the_cached_prefix():
     assert WORKED.prefill(4096) == 12_290
 
 
-def test_a_short_queue_beats_a_cache_behind_a_long_one():
-    cached, idle = Candidate(MS_A_TOKEN, 0.6, local_tokens=160), Candidate(MS_A_TOKEN, 0.02)
-    assert predict(cached, 200).ttft == pytest.approx(0.64)
-    best, prediction = choose([cached, idle], 200)
-    assert (best, prediction.ttft) == (1, pytest.approx(0.22))
-    assert choose([cached._replace(queue=0.02), idle], 200)[0] == 0
-
-
-def test_a_queue_hides_most_of_a_tenfold_cut_in_prefill():
-    cold, warm = (predict(Candidate(MS_A_TOKEN, 0.8, cached), 200) for cached in (0, 180))
-    assert round(cold.ttft / warm.ttft, 2) == 1.22
-
-
 def test_a_fetch_counts_only_where_it_is_quicker():
     fast, slow = CostModel(a=1e-3, fetch=1e-5), CostModel(a=1e-3, fetch=1e-2)
-    assert fast.service(1000, 0, 992) == (pytest.approx(0.008 + 0.00992), 992)
-    assert slow.service(1000, 0, 992) == (pytest.approx(1.0), 0)
+    assert fast.service(1000, remote=992) == pytest.approx((0.00992, 0, 0.008, 992))
+    assert slow.service(1000, remote=992) == pytest.approx((0, 0, 1.0, 0))
+
+
+def test_only_what_the_engine_lacks_is_loaded_and_only_what_the_store_lacks_is_fetched():
+    costs = CostModel(a=100, load=2, fetch=3)
+    assert costs.service(100, in_engine=40, stored=10, remote=90) == (3 * 80, 2 * 50, 1000, 90)
 
 
 def test_the_meter_recovers_costs_and_follows_a_slowdown():

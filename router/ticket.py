@@ -1,0 +1,87 @@
+"""A request in the router's hands: where its prefix is, and what it would cost on each replica."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic
+
+from kvstore.cost import Service
+from router.outlook import Work
+from router.policy import Prediction, R
+
+
+@dataclass(slots=True)
+class Sighting:
+    """A request on one replica. Replicas of one identity share the list of keys."""
+
+    keys: Sequence[bytes]
+    tokens: int
+    stored: int | None = None
+    """Blocks in the replica's store, by the index. None if the index cannot say."""
+    on_device: int = 0
+    known: int = 0
+    """The blocks that the last price took the replica to have."""
+
+
+@dataclass(eq=False)
+class Ticket(Generic[R]):
+    id: str
+    tenant: str
+    adapter: str
+    sightings: dict[R, Sighting]
+    allowed: Callable[[R], bool]
+    on_decided: Callable[[], None]
+    """Called with `replica` set, with `retry_after` set, or with neither if none is allowed."""
+    replica: R | None = None
+    prediction: Prediction = field(default=Prediction(0.0, 0.0, 0))
+    retry_after: int | None = None
+    held: bool = False
+    arrived: float = 0.0
+    sent_at: float = 0.0
+    tokens: int = 0
+    services: list[tuple[R, Service]] = field(default_factory=list)
+    seconds: float = 0.0
+    """Its work on the replica that has the most of it."""
+    longest_fetch: float = 0.0
+    leader: tuple[R, Work] | None = None
+    """A request that is computing this one's prefix, or has."""
+
+    def price(self) -> None:
+        """Work out what the request would cost on each replica, if that were idle."""
+        fetchable: dict[bytes, int] = {}
+        for replica, seen in self.sightings.items():
+            if (
+                replica.can_fetch
+                and seen.stored
+                and seen.stored > fetchable.get(replica.namespace, 0)
+            ):
+                fetchable[replica.namespace] = seen.stored
+        services, in_engine, keys, least, longest = [], 0, None, math.inf, 0.0
+        for replica, seen in self.sightings.items():
+            size, sent = replica.block_size, replica.sent
+            in_engine = sent.in_engine(seen.keys, in_engine if seen.keys is keys else 0)
+            keys = seen.keys
+            stored = sent.match(keys) if seen.stored is None else seen.stored
+            seen.known = stored if stored > in_engine else in_engine
+            fetch, load, prefill, _ = service = replica.costs.service(
+                seen.tokens,
+                size * (in_engine if in_engine > seen.on_device else seen.on_device),
+                size * stored,
+                size * fetchable.get(replica.namespace, 0) if replica.can_fetch else 0,
+            )
+            services.append((replica, service))
+            if load + prefill < least:
+                least, self.tokens = load + prefill, seen.tokens
+            if fetch > longest:
+                longest = fetch
+        self.services, self.seconds, self.longest_fetch = services, least, longest
+
+
+def share_block(one: Sequence[bytes], other: Sequence[bytes], block: int) -> bool:
+    return block < len(one) and block < len(other) and one[block] == other[block]
+
+
+def shared_blocks(one: Sequence[bytes], other: Sequence[bytes]) -> int:
+    blocks = range(min(len(one), len(other)))
+    return bisect_left(blocks, True, key=lambda block: one[block] != other[block])
