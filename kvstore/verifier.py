@@ -6,6 +6,7 @@ then sent through the engine under a salt that was never used, which bypasses ev
 
 import asyncio
 import logging
+import math
 import random
 import time
 import uuid
@@ -165,6 +166,8 @@ class Verifier:
         self._counters["verifications"] += 1
         self._activity.changed.fire()
         if worst <= 1:
+            noise = "verification_noise_percent"
+            self._counters[noise] = max(self._counters[noise], math.ceil(100 * worst))
             return None
         mismatch = Mismatch(
             source=served.source,

@@ -6,9 +6,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,9 +77,9 @@ class Fleet(contextlib.ExitStack):
         self.start("router", "router", "--port", self.port, *flags)
         return self
 
-    def start_worker(self, name, source, *flags):
+    def start_worker(self, name, source, *flags, **options):
         named = ["--served-model-name", self.model, "--replica-id", name, "--threads", 1]
-        return self.start(name, "worker", source, *named, *flags)
+        return self.start(name, "worker", source, *named, *flags, **options)
 
     def wait_ready(self, names):
         """Until these replicas serve, and each can read from the others of its identity."""
@@ -113,17 +115,36 @@ class Fleet(contextlib.ExitStack):
         key = self.environment.get("KVMESH_ADMIN_KEY")
         return self.call(path, body, {"Authorization": f"Bearer {key}"} if key else None)
 
+    def load_adapter(self, name, source, **fields):
+        body = {"lora_name": name, "lora_path": str(source)} | fields
+        reply = self.admin("/v1/load_lora_adapter", body)
+        assert reply.status == 200, reply.body
+        return reply.body["version"]
+
+    def command(self, *arguments, status=0):
+        """Run `kvmesh ...` against this fleet, and return all that it printed."""
+        result = run_kvmesh(*arguments, "--url", self.url, env=self.environment)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    def headers(self, key):
+        """A tenant's, with the admin key beside it so that requests can be pinned."""
+        admin_key = self.environment.get("KVMESH_ADMIN_KEY", "")
+        return {"Authorization": f"Bearer {key}", "x-kvmesh-admin-key": admin_key}
+
     def replicas(self):
         return {
             replica["id"]: replica
             for replica in self.admin("/admin/replicas").body.get("replicas", ())
         }
 
-    def complete(self, prompt, replica=None, headers=None, **fields):
+    def complete(self, prompt, replica=None, key=None, **fields):
         """Eight greedy tokens, unless `fields` say otherwise."""
         body = {"model": self.model, "prompt": prompt, "max_tokens": 8, "temperature": 0}
         body |= {"logprobs": 0, "ignore_eos": True, "return_token_ids": True} | fields
-        headers = (headers or {}) | ({"x-kvmesh-replica": replica} if replica else {})
+        headers = (self.headers(key) if key else {}) | (
+            {"x-kvmesh-replica": replica} if replica else {}
+        )
         reply = self.call("/v1/completions", body, headers)
         assert reply.status == 200, reply.body
         choice, usage = reply.body["choices"][0], reply.body["usage"]
@@ -149,6 +170,25 @@ class Fleet(contextlib.ExitStack):
     def process_tree(self, name):
         root = psutil.Process(self.processes[name].pid)
         return [root, *root.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def under_load(request, clients=3):
+    """Calls `request(client)` over and over while the block runs. Any failure is raised."""
+    stop = threading.Event()
+
+    def keep_sending(client):
+        while not stop.is_set():
+            request(client)
+
+    with ThreadPoolExecutor(clients) as threads:
+        running = [threads.submit(keep_sending, client) for client in range(clients)]
+        try:
+            yield
+        finally:
+            stop.set()
+        for client in running:
+            client.result()
 
 
 def run_kvmesh(*arguments, **options):
