@@ -1,7 +1,7 @@
 """Comparing two computations of the same KV without keeping or moving either.
 
-A sketch is a random projection of each layer's values, which preserves distances to within
-about a tenth. Each row also carries the relative error that is honest noise for its layer.
+A sketch is a fixed random sample of each layer's values, after the relative error that is
+honest noise for that layer.
 """
 
 import functools
@@ -14,12 +14,15 @@ import torch
 
 from kvstore.pool import Slots
 
-_WIDTH = 256
-_PAGES_AT_ONCE = 64
+_SAMPLES = 1024
+# A wrong key changes nearly every value. Rounding that tips a token to another expert, or
+# lands on an outlier, changes a few by a lot, so the largest differences do not count.
+_COUNTED = _SAMPLES * 4 // 5
 # Set from benchmarks/verification.py, in units of the dtype's epsilon.
-_FLOAT32_FLOOR = 2e-5
-_FIRST_LAYER = 0.25
-_PER_ROOT_DEPTH = 2.0
+_FIRST_LAYER, _EACH_LAYER = 0.25, 1.0
+_LEAST_EPSILON = 2e-5
+# Unrelated values differ by about 1.
+_MOST_TOLERATED = 0.25
 
 
 class KVLayer(NamedTuple):
@@ -32,38 +35,30 @@ class KVLayer(NamedTuple):
 
 def tolerance(layer: KVLayer) -> float:
     """Batching and chunking change the order of sums, and the rounding grows with depth."""
-    computed = max(torch.finfo(layer.compute_dtype).eps, _FLOAT32_FLOOR)
-    noise = computed * (_FIRST_LAYER + _PER_ROOT_DEPTH * math.sqrt(layer.depth))
+    computed = max(torch.finfo(layer.compute_dtype).eps, _LEAST_EPSILON)
+    noise = computed * (_FIRST_LAYER + _EACH_LAYER * layer.depth)
     # Storing in a coarser type turns small differences into rare, whole steps.
     stored = torch.finfo(layer.pages.dtype).eps
-    return max(noise, math.sqrt(noise * stored)) if stored > computed else noise
+    return min(max(noise, math.sqrt(noise * stored)) if stored > computed else noise, _MOST_TOLERATED)
 
 
 def sketch(layers: Sequence[KVLayer], pages: Slots) -> bytes:
+    if not (layers and len(pages)):
+        return b""
     rows = []
     for layer in layers:
-        device = layer.pages.device
-        size = layer.pages[0].numel()
-        within, across = _signs(size).to(device), _signs(len(pages)).to(device)
-        total = torch.zeros(size, device=device)
-        for first in range(0, len(pages), _PAGES_AT_ONCE):
-            part = slice(first, first + _PAGES_AT_ONCE)
-            values = layer.pages[torch.tensor(pages[part], device=device)].flatten(1).float()
-            total += (values * across[part, None]).sum(0)
-        padded = torch.nn.functional.pad(total * within, (0, -size % _WIDTH))
-        folded = padded.view(-1, _WIDTH).sum(0)
-        rows.append(torch.cat((folded.new_tensor([tolerance(layer)]), folded)))
-    return torch.stack(rows).cpu().numpy().tobytes() if rows else b""
+        page, *within = _sampled_places((len(pages), *layer.pages.shape[1:]))
+        places = torch.from_numpy(np.stack((pages[page], *within))).to(layer.pages.device)
+        values = layer.pages[tuple(places)].float()
+        rows.append(torch.cat((values.new_tensor([tolerance(layer)]), values)))
+    return torch.stack(rows).cpu().numpy().tobytes()
 
 
 def errors(served: bytes, recomputed: bytes) -> tuple[np.ndarray, np.ndarray]:
     """Each layer's relative error, and its tolerance."""
-    one, other = (
-        np.frombuffer(s, np.float32).reshape(-1, 1 + _WIDTH) for s in (served, recomputed)
-    )
-    distance = np.linalg.norm(one[:, 1:] - other[:, 1:], axis=1)
-    relative = distance / np.maximum(np.linalg.norm(other[:, 1:], axis=1), 1e-30)
-    return np.nan_to_num(relative, nan=np.inf), other[:, 0]
+    one, other = (np.frombuffer(s, np.float32).reshape(-1, 1 + _SAMPLES) for s in (served, recomputed))
+    distance, size = _trimmed_norm(one[:, 1:] - other[:, 1:]), _trimmed_norm(other[:, 1:])
+    return np.nan_to_num(distance / np.maximum(size, 1e-30), nan=np.inf), other[:, 0]
 
 
 def excess(served: bytes, recomputed: bytes) -> float:
@@ -76,7 +71,12 @@ def excess(served: bytes, recomputed: bytes) -> float:
     return float((relative / allowed).max())
 
 
+def _trimmed_norm(rows: np.ndarray) -> np.ndarray:
+    norms: np.ndarray = np.linalg.norm(np.sort(np.abs(rows, dtype=float))[:, :_COUNTED], axis=1)
+    return norms
+
+
 @functools.lru_cache(maxsize=8)
-def _signs(count: int) -> torch.Tensor:
+def _sampled_places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     # The legacy generator, as its stream is the same in every version of NumPy.
-    return torch.from_numpy(np.random.RandomState(count).choice([-1.0, 1.0], count)).float()
+    return np.unravel_index(np.random.RandomState(0).randint(math.prod(shape), size=_SAMPLES), shape)

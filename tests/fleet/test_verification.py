@@ -35,7 +35,7 @@ def replica(fleet, name):
 
 
 def wait_for(fleet, name, **wanted):
-    wait_until(lambda: replica(fleet, name).items() >= ({"ready": True} | wanted).items(), 240)
+    wait_until(lambda: replica(fleet, name).items() >= ({"ready": True} | wanted).items(), 120)
 
 
 def epoch(fleet):
@@ -46,6 +46,7 @@ def test_a_third_replica_outvotes_a_faulty_first(fleet, start, tiny_model, retra
     start("faulty", retrained)
     start("second", tiny_model)
     wait_for(fleet, "second", not_sharing="its probe disagrees with faulty")
+    wait_for(fleet, "faulty")
     prompt = new_prompt()
     fleet.complete(prompt, "faulty")
     assert fleet.complete(prompt, "second").cached == 0
