@@ -19,7 +19,7 @@ _SAMPLES = 1024
 # lands on an outlier, changes a few by a lot, so the largest differences do not count.
 _COUNTED = _SAMPLES * 4 // 5
 # Set from benchmarks/verification.py, in units of the dtype's epsilon.
-_FIRST_LAYER, _EACH_LAYER = 0.25, 1.0
+_FIRST_LAYER, _PER_ROOT_DEPTH = 0.25, 3.0
 _LEAST_EPSILON = 2e-5
 # Unrelated values differ by about 1.
 _MOST_TOLERATED = 0.25
@@ -36,10 +36,12 @@ class KVLayer(NamedTuple):
 def tolerance(layer: KVLayer) -> float:
     """Batching and chunking change the order of sums, and the rounding grows with depth."""
     computed = max(torch.finfo(layer.compute_dtype).eps, _LEAST_EPSILON)
-    noise = computed * (_FIRST_LAYER + _EACH_LAYER * layer.depth)
+    noise = computed * (_FIRST_LAYER + _PER_ROOT_DEPTH * math.sqrt(layer.depth))
     # Storing in a coarser type turns small differences into rare, whole steps.
     stored = torch.finfo(layer.pages.dtype).eps
-    return min(max(noise, math.sqrt(noise * stored)) if stored > computed else noise, _MOST_TOLERATED)
+    return min(
+        max(noise, math.sqrt(noise * stored)) if stored > computed else noise, _MOST_TOLERATED
+    )
 
 
 def sketch(layers: Sequence[KVLayer], pages: Slots) -> bytes:
@@ -56,7 +58,9 @@ def sketch(layers: Sequence[KVLayer], pages: Slots) -> bytes:
 
 def errors(served: bytes, recomputed: bytes) -> tuple[np.ndarray, np.ndarray]:
     """Each layer's relative error, and its tolerance."""
-    one, other = (np.frombuffer(s, np.float32).reshape(-1, 1 + _SAMPLES) for s in (served, recomputed))
+    one, other = (
+        np.frombuffer(s, np.float32).reshape(-1, 1 + _SAMPLES) for s in (served, recomputed)
+    )
     distance, size = _trimmed_norm(one[:, 1:] - other[:, 1:]), _trimmed_norm(other[:, 1:])
     return np.nan_to_num(distance / np.maximum(size, 1e-30), nan=np.inf), other[:, 0]
 
@@ -79,4 +83,6 @@ def _trimmed_norm(rows: np.ndarray) -> np.ndarray:
 @functools.lru_cache(maxsize=8)
 def _sampled_places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     # The legacy generator, as its stream is the same in every version of NumPy.
-    return np.unravel_index(np.random.RandomState(0).randint(math.prod(shape), size=_SAMPLES), shape)
+    return np.unravel_index(
+        np.random.RandomState(0).randint(math.prod(shape), size=_SAMPLES), shape
+    )
