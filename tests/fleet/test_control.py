@@ -42,6 +42,15 @@ def test_local_and_off_caches_neither_fetch_nor_lend(fleet, new_prompt):
     assert fleet.complete(prompt, "local").cached == 0
 
 
+def test_without_an_admin_key_a_web_page_cannot_administer():
+    with Fleet().start_router() as fleet:
+        fleet.wait_ready([])
+        for headers in ({"Origin": "https://example.com"}, {"Host": "rebound.example.com"}):
+            assert fleet.call("/admin/purge", {}, headers).status == 403
+        assert fleet.call("/admin/purge", {}).status == 200
+        assert "KVMESH_ADMIN_KEY" in fleet.command("key", "add", "acme", status=1)
+
+
 def test_a_second_router_switches_with_the_first(fleet, second, adapters):
     assert not second.admin("/admin/replicas").body["controller"]
     for turn in range(6):
