@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvmesh import options
+from kvmesh.simulate.arguments import add_arguments as add_simulate_arguments
 from kvstore.errors import KVMeshError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SOURCE = "a folder, or a name on the Hugging Face hub"
-_ROUTER_FLAGS = ["host", "port", "redis", "state_dir"]
+_ROUTER_FLAGS = ["host", "port", "redis", "state_dir", "max_held"]
 _ENGINE_FLAGS = [
     "engine",
     "served_model_name",
@@ -35,6 +36,11 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     _add_fleet_commands(commands)
     _add_admin_commands(commands)
+    add_simulate_arguments(
+        _command(
+            commands, "simulate", "simulate.command:simulate", "replay a trace on a simulated fleet"
+        )
+    )
     return top
 
 

@@ -99,6 +99,11 @@ OPTIONS = {
     "state_dir": Option(
         "where keys, epochs and adapters are kept; under ~/.local/state/kvmesh by default"
     ),
+    "max_held": Option(
+        "requests that may wait at the router before it answers 429; 256 a replica by default",
+        None,
+        whole_number(1, 1 << 20),
+    ),
     "url": Option("the router's address", "http://127.0.0.1:8000"),
     "admin_key": Option("the bearer key for /admin", "", secret=True),
     "cluster_secret": Option("guards workers' gRPC and HTTP ports", "", secret=True),

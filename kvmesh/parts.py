@@ -33,6 +33,7 @@ def router_settings(settings: Namespace, model: str = "router") -> RouterSetting
         state_dir=Path(settings.state_dir or default).expanduser().absolute(),
         secret=settings.cluster_secret,
         admin_key=settings.admin_key,
+        max_held=settings.max_held,
         tenants=read_tenants(settings.tenants, settings.admin_key),
     )
 

@@ -46,7 +46,8 @@ class Router:
         self._created = int(time.time())
         self.fleet = Fleet(index, session, settings.secret, self._add_report)
         self.seat = Seat(settings, state, mirror, url, self.fleet, session)
-        proxy = Proxy(self.fleet, Placer(index), self.seat, self._access, self._records, session)
+        self._placer = Placer(index, settings.max_held)
+        proxy = Proxy(self.fleet, self._placer, self.seat, self._access, self._records, session)
         self.app = http.application()
         self.app.add_routes(
             [
@@ -112,6 +113,7 @@ class Router:
                     }
                     for replica in self.fleet.replicas()
                 ],
+                "held": self._placer.held,
                 "redis": self._index.available,
                 "controller": self.seat.controller is not None,
                 "confirmed": self.seat.confirmed,

@@ -16,5 +16,6 @@ class RouterSettings:
     secret: str = field(default="", repr=False)
     admin_key: str = field(default="", repr=False)
     tenants: dict[str, Tenant] = field(default_factory=dict)
+    max_held: int | None = None
     roll_weights: RollWeights | None = None
     """Given by whatever can replace the replicas."""
