@@ -12,7 +12,9 @@ import torch
 from kvstore import memory
 from kvstore.checksums import checksummer
 from kvstore.copies import Pages, copy_rows
+from kvstore.disk_files import PartFile
 from kvstore.errors import KVMeshError
+from kvstore.links import tcp_bytes_received
 from kvstore.pool import Slots
 from kvstore.ranks import DEVICE, ENGINE, HOST, slots_of
 from kvstore.sketch import KVLayer, sketch
@@ -21,7 +23,7 @@ from kvstore.transport import Transport, TransportError
 
 # On a CPU, a chunk is checksummed while it is still in cache. On a GPU, launches cost more.
 _CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
-# A read from a frozen peer keeps its thread, so reads never share threads with copies.
+# A read from a frozen peer or disk keeps its thread, so reads never share threads with copies.
 _READ_THREADS = 32
 _COPY_THREADS = 2
 
@@ -82,13 +84,22 @@ class Arena:
     @torch.inference_mode()
     def _execute(self, job: Job) -> Outcome:
         checksums: list[np.ndarray] = []
-        error, summary = "", b""
+        outcome = Outcome()
         try:
             match job.WhichOneof("kind"):
                 case "copy":
                     self._copy(job.copy, checksums)
+                case "read" if job.read.folder:
+                    self._read_disk(job.read, checksums)
+                case "read" if job.read.trace:
+                    before = tcp_bytes_received()
+                    self._read_peer(job.read, checksums)
+                    size = len(slots_of(job.read.source)) * self.info.block_bytes
+                    outcome.by_tcp = tcp_bytes_received() - before >= size
                 case "read":
-                    self._read(job.read, checksums)
+                    self._read_peer(job.read, checksums)
+                case "write":
+                    self._write_disk(job.write)
                 case "attach":
                     self._transport.attach(job.attach.peer, job.attach.arenas.ranks[self._rank])
                 case "detach":
@@ -96,11 +107,12 @@ class Arena:
                 case "erase":
                     self.tiers[job.erase.space][slots_of(job.erase).tolist()] = 0
                 case "sketch":
-                    summary = sketch(self._layers, slots_of(job.sketch))
-        except (TransportError, torch.OutOfMemoryError) as failure:
-            error = str(failure)
+                    outcome.sketch = sketch(self._layers, slots_of(job.sketch))
+        except (TransportError, OSError, torch.OutOfMemoryError) as failure:
+            outcome.error = str(failure)
         self._synchronize()
-        return Outcome(checksums=b"".join(checksums), error=error, sketch=summary)  # type: ignore[arg-type]
+        outcome.checksums = b"".join(checksums)  # type: ignore[arg-type]
+        return outcome
 
     def _copy(self, job: Job.Copy, checksums: list[np.ndarray]) -> None:
         source, target = job.source.space, job.target.space
@@ -116,9 +128,10 @@ class Arena:
                 self._synchronize()
                 checksums.append(self._checksum(self.tiers[target], places[chunk]))
 
-    def _read(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
+    def _read_peer(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
         """Each chunk is checksummed while the next one travels."""
         deadline = time.monotonic() + job.seconds
+        source, rows = job.source.space, slots_of(job.source)
         target, places = job.target.space, slots_of(job.target)
         arrived: list[Slots] = []
 
@@ -128,17 +141,23 @@ class Arena:
 
         with contextlib.ExitStack() as finally_:
             finally_.callback(check_arrived)
-            for source in job.source:
-                rows = slots_of(source)
-                for chunk in _chunks(len(rows), self._chunk):
-                    if time.monotonic() > deadline:
-                        raise TransportError("the lease ran out")
-                    with self._transport.reading(
-                        job.peer, source.space, rows[chunk], target, places[chunk]
-                    ):
-                        check_arrived()
-                    arrived.append(places[chunk])
-                places = places[len(rows) :]
+            for chunk in _chunks(len(rows), self._chunk):
+                if time.monotonic() > deadline:
+                    raise TransportError("the lease ran out")
+                with self._transport.reading(job.peer, source, rows[chunk], target, places[chunk]):
+                    check_arrived()
+                arrived.append(places[chunk])
+
+    def _read_disk(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
+        rows, places, host = slots_of(job.source), slots_of(job.target), self.tiers[HOST]
+        with PartFile(job.folder, self._rank, host.numpy()) as file:
+            for chunk in _chunks(len(rows), self._chunk):
+                file.read(rows[chunk], places[chunk])
+                checksums.append(self._checksum(host, places[chunk]))
+
+    def _write_disk(self, job: Job.Write) -> None:
+        with PartFile(job.folder, self._rank, self.tiers[HOST].numpy()) as file:
+            file.write(slots_of(job.target), slots_of(job.source))
 
     def _synchronize(self) -> None:
         if self._on_gpu:

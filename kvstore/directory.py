@@ -16,7 +16,10 @@ import msgspec
 from kvstore.activity import Activity, Progress
 from kvstore.adapter_host import AdapterHost
 from kvstore.cost import CostModel, Meter
+from kvstore.disk import Disk
+from kvstore.disk_claims import claim_folder
 from kvstore.engine_client import EngineClient, EngineRefusedError
+from kvstore.fetching import Fetcher, Want
 from kvstore.identity import GATEWAY, Identity
 from kvstore.index import HEARTBEAT_SECONDS, Index, IndexUnavailableError
 from kvstore.keys import BlockChain
@@ -25,6 +28,7 @@ from kvstore.peers import Peers
 from kvstore.pool import Label
 from kvstore.publisher import Publisher
 from kvstore.ranks import ArenaPort, Ranks
+from kvstore.reads import Handover, Reads
 from kvstore.rpc import bind_server
 from kvstore.rules import Rules, label_of, revision
 from kvstore.service import ReplicaService
@@ -48,6 +52,10 @@ class Prefix:
     local_blocks: int
     source: str
     """The peer that the blocks after `local_blocks` came from."""
+    keys: Sequence[bytes]
+    label: Label
+    handed_over: range
+    """Blocks that are in the engine's pages already."""
 
     @property
     def blocks(self) -> int:
@@ -80,13 +88,17 @@ class Directory:
         self.rules = Rules()
         self.joined = asyncio.Event()
         self.tiers = Tiers(self.ranks, self.rules, self._background, self.counters)
-        self.peers = Peers(
+        self._reads = Reads(self.ranks)
+        self.disk = self._open_disk() if arenas and settings.disk_dir else None
+        self.peers = Peers(self.tiers, self.ranks, self._reads, settings.secret, self._background)
+        self._fetcher = Fetcher(
             tiers=self.tiers,
-            ranks=self.ranks,
+            peers=self.peers,
+            disk=self.disk,
+            reads=self._reads,
             index=self._index,
             meter=self.meter,
             block_size=identity.block_size,
-            secret=settings.secret,
             background=self._background,
             counters=self.counters,
         )
@@ -116,43 +128,57 @@ class Directory:
         """
         add_ReplicaServicer_to_server(ReplicaService(self, self.settings.secret), self._server)
         await self._server.start()
+        if self.disk:
+            await self.disk.start()
         joining = self._background.spawn(self._join())
         if not self.verifier:
             await joining
 
     async def close(self) -> None:
+        if self.disk:
+            await self.disk.flush()
         await self._background.close()
         await self._index.withdraw(self.card)
         await self._server.stop(None)
         await self.peers.close()
         await self._index.close()
         self.adapters.close()
+        if self.disk:
+            self.disk.close()
 
-    async def restore(self, chain: BlockChain, computed_blocks: int = 0) -> Prefix:
-        """Pin the longest prefix worth having, from this store or a peer's.
+    async def restore(
+        self, chain: BlockChain, computed_blocks: int = 0, pages: Sequence[int] | None = None
+    ) -> Prefix:
+        """Pin the longest prefix worth having, from this store's memory, its disk or a peer.
 
         `computed_blocks` are in the engine already. A failure only shortens the prefix.
+        Given the `pages` that `load` will get, it fills some while later blocks still travel.
         """
-        keys, label, source = chain.reusable(), label_of(chain.identity), ""
+        keys, label = chain.reusable(), label_of(chain.identity)
         if not chain.identity.salt.startswith(BYPASS_SALT):
             self.tiers.touch(keys)
         await self.tiers.settle(keys)
         with self.tiers.pin(keys) as local:
-            if self.rules.shares(label):
-                source = await self.peers.extend(keys, label, computed_blocks)
-            return Prefix(self.tiers.pin(keys), local.blocks, source)
+            want = Want(keys, label, computed_blocks, Handover(self.tiers, pages))
+            await self._fetcher.extend(want, from_peers=self.rules.shares(label))
+            pinned = self.tiers.pin(keys)
+        own = min(local.blocks + want.from_disk, pinned.blocks)
+        return Prefix(pinned, own, want.source, keys, label, want.handover.done)
 
     async def load(
         self, prefix: Prefix, pages: Sequence[int], start: int = 0, end: int | None = None
     ) -> bool:
         """Copy a prefix's blocks `start` to `end` into the engine. Block i goes to `pages[i]`."""
-        end = prefix.blocks if end is None else end
-        started = time.monotonic()
-        loaded = await self.tiers.load(prefix.pinned, pages, start, end)
-        if loaded and end > start:
-            tokens = (end - start) * self.identity.block_size
-            self.meter.loads.observe((tokens,), time.monotonic() - started)
-        return loaded
+        end, done = prefix.blocks if end is None else end, prefix.handed_over
+        for first, last in ((start, min(done.start, end)), (max(done.stop, start), end)):
+            if first < last:
+                started, tokens = time.monotonic(), (last - first) * self.identity.block_size
+                if not await self.tiers.load(prefix.pinned, pages, first, last):
+                    return False
+                self.meter.loads.observe((tokens,), time.monotonic() - started)
+        if end > start:
+            self.tiers.promote(prefix.keys[:end], prefix.label)
+        return True
 
     async def save(self, chain: BlockChain, blocks: int, pages: Sequence[int]) -> None:
         """Store and publish a chain's first `blocks`. Keep their `pages` intact until this ends."""
@@ -175,9 +201,10 @@ class Directory:
         if policy.lineage == held.lineage and policy.version < held.version:
             policy = held  # It was overtaken on the way.
         # A gateway's salts carry no epoch, so their blocks go when the fleet's changes.
-        everything = 0 < held.fleet_epoch != policy.fleet_epoch
+        epoch = held.fleet_epoch or (self.disk.fleet_epoch if self.disk else 0)
+        everything = 0 < epoch != policy.fleet_epoch
         self.rules.follow(policy)
-        block_bytes = sum(rank.block_bytes for rank in self.ranks.arenas.ranks)
+        block_bytes = sum(self.ranks.part_bytes)
         for tier in self.tiers.all:
             tier.pool.quotas = {owner: size // block_bytes for owner, size in policy.quotas.items()}
             tier.pool.retire(set(policy.retired_adapters))
@@ -190,10 +217,17 @@ class Directory:
         def doomed(label: Label) -> bool:
             return self.rules.is_purged(label) or (everything and label.owner.startswith(GATEWAY))
 
-        return self._background.spawn(self.tiers.erase(doomed))
+        async def erase() -> None:
+            await self.tiers.erase(doomed)
+            if self.disk:
+                await self.disk.confirm(policy.fleet_epoch)
+
+        return self._background.spawn(erase())
 
     def costs(self) -> CostModel:
-        return self.meter.costs(self.peers.typical_link())
+        per_block, overhead = self.peers.typical_speed()
+        fetch = per_block / self.identity.block_size
+        return dataclasses.replace(self.meter.costs(), fetch=fetch, fetch_overhead=overhead)
 
     def status(self) -> Status:
         costs = self.costs()
@@ -209,13 +243,27 @@ class Directory:
             running_tokens=self.activity.running_tokens,
             resident_adapters=self.activity.resident_adapters,
             peers=len(self.peers),
-            set_aside=self.peers.set_aside,
+            transports=self.peers.transports(),
+            slow_transport=self.peers.slow_transport(),
+            set_aside=self._reads.set_aside,
             counters=self.counters,
             adapters=self.adapters.loaded,
             policy=revision(self.rules.policy.lineage, self.rules.policy.version),
             not_sharing=self.rules.not_sharing,
             mismatches=self.verifier.unanswered() if self.verifier else [],
         )
+
+    def _open_disk(self) -> Disk | None:
+        if not (folder := claim_folder(self.settings, self.identity, self.ranks.part_bytes)):
+            return None
+        disk = Disk(folder, self.tiers, self.ranks, self._reads, self._background, self.counters)
+        self.tiers.back_with(disk)
+        return disk
+
+    async def _publish(self, publisher: Publisher) -> None:
+        if self.disk and publisher.tier is self.disk.tier:
+            await self.disk.confirmed.wait()
+        await publisher.run()
 
     def _make_verifier(self, engine: EngineClient) -> Verifier:
         return Verifier(
@@ -242,7 +290,7 @@ class Directory:
         self._count_votes()
         self._background.spawn(self._keep_beating())
         for publisher in self._publishers:
-            self._background.spawn(publisher.run())
+            self._background.spawn(self._publish(publisher))
         self.joined.set()
 
     def _count_votes(self) -> None:

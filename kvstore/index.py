@@ -76,7 +76,9 @@ class IndexUnavailableError(Exception):
 class Index:
     def __init__(self, url: str) -> None:
         try:
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0))
+            # With a timeout of its own it uses `wait_for`, which on Python 3.11 can swallow a
+            # cancellation.
+            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None)
         except ValueError:
             raise KVMeshError("The Redis URL must look like redis://HOST:PORT.") from None
         self._members = self._redis.register_script(_MEMBERS_SCRIPT)

@@ -19,7 +19,7 @@ class Publisher:
     def __init__(self, index: Index, card: Card, tier: Tier, rules: Rules) -> None:
         self._index, self._rules = index, rules
         self._card = card
-        self._tier = tier
+        self.tier = tier
         self._changes: dict[bytes, bool] = {}
         self._changed = asyncio.Event()
         self._version = 0
@@ -49,17 +49,17 @@ class Publisher:
             fresh = not self._in_step or self._restrictions != self._rules.restrictions
             self._restrictions = self._rules.restrictions
             if fresh:
-                self._changes = dict.fromkeys(self._tier.pool.held_keys(), True)
+                self._changes = dict.fromkeys(self.tier.pool.held_keys(), True)
             batch = {key: self._changes.pop(key) for key in list(islice(self._changes, _BATCH))}
             if any(self._restrictions):
                 batch = {key: held and self._is_shared(key) for key, held in batch.items()}
             self._version += 1
             self._in_step = await self._index.update(
-                self._card, self._tier.name, self._version, batch, fresh
+                self._card, self.tier.name, self._version, batch, fresh
             )
             if self._in_step and not self._changes:
                 return
 
     def _is_shared(self, key: bytes) -> bool:
-        label = self._tier.pool.label_of(key)
+        label = self.tier.pool.label_of(key)
         return label is not None and self._rules.shares(label)

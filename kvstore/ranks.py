@@ -10,7 +10,7 @@ from kvstore.keys import KEY_BYTES
 from kvstore.pool import Checksums, Slots
 from kvstore.stubs.kvmesh_pb2 import ArenaInfo, Arenas, Job, Outcome, Span
 
-ENGINE, DEVICE, HOST = "engine", "device", "host"
+ENGINE, DEVICE, HOST, DISK = "engine", "device", "host", "disk"
 
 
 class ArenaPort(Protocol):
@@ -27,6 +27,7 @@ class Written(NamedTuple):
     """Of the leading blocks that every rank wrote."""
     error: str
     sketch: bytes
+    by_tcp: bool
 
 
 class Ranks:
@@ -35,12 +36,13 @@ class Ranks:
     def __init__(self, ports: Sequence[ArenaPort]) -> None:
         self._ports = ports
         self.arenas = Arenas(ranks=[port.info for port in ports])
+        self.part_bytes = [rank.block_bytes for rank in self.arenas.ranks]
 
     def __len__(self) -> int:
         return len(self._ports)
 
     def capacities(self) -> dict[str, int]:
-        """Slots in each tier, fastest first. Pipeline stages may differ, so the least counts."""
+        """Slots in each tier of memory, fastest first. Where ranks differ, the least counts."""
         slots = [{r.tier: r.slots for r in rank.regions} for rank in self.arenas.ranks]
         least = {tier: min(s.get(tier, 0) for s in slots) for tier in (DEVICE, HOST) if slots}
         return {tier: count for tier, count in least.items() if count}
@@ -51,7 +53,8 @@ class Ranks:
         whole = min(map(len, parts))
         error = next((outcome.error for outcome in outcomes if outcome.error), "")
         sketch = b"".join(outcome.sketch for outcome in outcomes)
-        return Written(np.stack([part[:whole] for part in parts], axis=1), error, sketch)
+        by_tcp = any(outcome.by_tcp for outcome in outcomes)
+        return Written(np.stack([part[:whole] for part in parts], axis=1), error, sketch, by_tcp)
 
 
 def span(space: str, slots: Slots | Sequence[int]) -> Span:
@@ -63,6 +66,9 @@ def slots_of(span: Span) -> Slots:
 
 
 def bind(checksums: Checksums, keys: Sequence[bytes]) -> Checksums:
-    """Tie checksums to their keys, so that a sound block in the wrong place fails too."""
+    """Tie checksums to their keys, so that a sound block in the wrong place fails too.
+
+    Binding again undoes it.
+    """
     words = np.frombuffer(b"".join(keys[: len(checksums)]), np.uint64)
     return checksums ^ words[:: KEY_BYTES // 8, None]

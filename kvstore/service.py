@@ -50,24 +50,29 @@ class ReplicaService:
 
     async def Lease(self, request: LeaseRequest, context: Context) -> Grant:
         await self._admit(context)
-        if len(request.keys) % KEY_BYTES or not 0 < request.seconds <= MAX_LEASE_SECONDS:
+        in_time = 0 <= request.disk_seconds < request.seconds <= MAX_LEASE_SECONDS
+        if len(request.keys) % KEY_BYTES or not in_time:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "bad keys or lease length")
-        directory, keys = self._directory, split_keys(request.keys)
+        directory, chain, started = self._directory, split_keys(request.keys), time.monotonic()
+        tiers, disk, keys = directory.tiers, directory.disk, chain[request.skip :]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SAVE_WAIT_SECONDS):
-                await directory.tiers.settle(keys, fetches=False)
-        label = directory.tiers.label_of(keys[0]) if keys else None
+                await tiers.settle(keys, fetches=False)
+        grant = Grant(disk_seconds_per_block=disk.link.rates()[0] if disk else 0)
+        label = tiers.label_of(keys[0]) if keys else None
         if label is None or not directory.rules.shares(label):
-            return Grant()
-        prefix = directory.tiers.pin(keys)
-        runs = prefix.runs()
-        directory.tiers.lend(keys[: prefix.blocks])
-        directory.counters["blocks_lent"] += prefix.blocks
-        return Grant(
-            lease=directory.leases.grant(prefix, request.seconds, time.monotonic()),
-            spans=[run.span() for run in runs],
-            checksums=np.concatenate([run.checksums() for run in runs]).tobytes(),
-        )
+            return grant
+        if disk and request.disk_seconds and disk.confirmed.is_set():
+            await disk.promote(chain, label, request.disk_seconds)
+        prefix = tiers.pin(keys)
+        if runs := prefix.runs():
+            tiers.lend(keys[: prefix.blocks])
+            directory.counters["blocks_lent"] += prefix.blocks
+            grant.lease = directory.leases.grant(prefix, request.seconds, time.monotonic())
+            grant.spans.extend(run.span() for run in runs)
+            grant.checksums = np.concatenate([run.checksums() for run in runs]).tobytes()
+        grant.waited = time.monotonic() - started
+        return grant
 
     async def Release(self, request: ReleaseRequest, context: Context) -> Empty:
         await self._admit(context)

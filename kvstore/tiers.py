@@ -1,7 +1,8 @@
 """A replica's tiers: filling them, and copying blocks between them and the engine.
 
-Each tier holds whole prefixes on its own, and what enters a faster one is copied down to the
-last. So a prefix is read as its head from the device tier and the rest from the host tier.
+Each tier holds whole prefixes on its own, and what enters a faster one is copied down. So a
+prefix is read as its head from the device tier and the rest from the host tier. Engines and
+peers read only memory: what is on disk comes up to the host tier first.
 """
 
 import asyncio
@@ -9,12 +10,12 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from kvstore.pool import BlockPool, Checksums, Label, Slots
-from kvstore.ranks import ENGINE, Ranks, Written, bind, span
+from kvstore.ranks import DEVICE, DISK, ENGINE, HOST, Ranks, Written, bind, span
 from kvstore.rules import Rules
 from kvstore.stubs.kvmesh_pb2 import Job, Span
 from kvstore.tasks import Background, run_to_end
@@ -26,7 +27,7 @@ _READERS_POLL_SECONDS = 0.01
 
 class Fill(NamedTuple):
     done: asyncio.Event
-    from_peer: bool
+    is_fetch: bool
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Tier:
         """Wait for writes that would lengthen this prefix, rather than repeat them."""
         while (held := self.pool.match(keys)) < len(keys):
             fill = self.fills.get(keys[held])
-            if fill is None or (fill.from_peer and not fetches):
+            if fill is None or (fill.is_fetch and not fetches):
                 return
             await fill.done.wait()
 
@@ -93,36 +94,56 @@ class Reservation:
     def __init__(self, tier: Tier, start: int, count: int, label: Label) -> None:
         self.tier, self.start = tier, start
         self.slots = tier.pool.reserve(count, label)
-        self.busy: asyncio.Future[Written] | None = None
-        """A write that cannot be cancelled. The slots are set aside until it ends."""
+
+    def set_aside(self, first: int, write: asyncio.Future[Any]) -> int:
+        """Keep the slots from `first` on until a write that cannot be cancelled has ended."""
+        self.slots, aside = self.slots[:first], self.slots[first:]
+        write.add_done_callback(lambda _: self.tier.pool.release(aside))
+        return len(aside)
 
     def release(self) -> None:
-        if self.busy and not self.busy.done():
-            self.busy.add_done_callback(lambda _: self.release())
-        else:
-            self.tier.pool.release(self.slots)
+        self.tier.pool.release(self.slots)
 
 
 Writer = Callable[[Reservation], Awaitable[Checksums]]
 """Writes blocks, and returns the bound checksums of the leading ones that are sound."""
 
 
+class Backing(Protocol):
+    """The tier below memory."""
+
+    tier: Tier
+
+    def demote(self, keys: Sequence[bytes], label: Label) -> None: ...
+
+    async def erase(self, doomed: Callable[[Label], bool]) -> None: ...
+
+
 class Tiers:
     def __init__(
         self, ranks: Ranks, rules: Rules, background: Background, counters: Counter[str]
     ) -> None:
-        self.all = [
+        self.memory = [
             Tier(name, BlockPool(slots, len(ranks))) for name, slots in ranks.capacities().items()
         ]
+        self.all = list(self.memory)
+        self._backing: Backing | None = None
         self._ranks, self._rules = ranks, rules
         self._background = background
         self._counters = counters
 
+    def back_with(self, backing: Backing) -> None:
+        self._backing = backing
+        self.all.append(backing.tier)
+
     def match(self, keys: Sequence[bytes]) -> int:
         return max((tier.pool.match(keys) for tier in self.all), default=0)
 
+    def in_memory(self, keys: Sequence[bytes]) -> int:
+        return max((tier.pool.match(keys) for tier in self.memory), default=0)
+
     def pin(self, keys: Sequence[bytes]) -> Pinned:
-        return Pinned(self.all, keys)
+        return Pinned(self.memory, keys)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         for tier in self.all:
@@ -145,21 +166,23 @@ class Tiers:
         for tier, slots in dropped:
             while (tier.pool.references(slots) > 1).any():
                 await asyncio.sleep(_READERS_POLL_SECONDS)
+            if self._backing and tier is self._backing.tier:
+                await self._backing.erase(doomed)
             await self._zero(tier, slots)
             tier.pool.release(slots)
 
     async def settle(self, keys: Sequence[bytes], fetches: bool = True) -> None:
-        for tier in self.all:
-            if self.match(keys) < len(keys):
+        for tier in self.memory:
+            if self.in_memory(keys) < len(keys):
                 await tier.settle(keys, fetches)
 
     def target(self, keys: Sequence[bytes]) -> Tier:
-        """The fastest tier with room for the whole chain, or else the last."""
-        for tier in self.all[:-1]:
+        """The fastest tier with room for the whole chain, or else the host tier."""
+        for tier in self.memory[:-1]:
             room = tier.pool.capacity - tier.pool.counts().pinned
             if len(keys) <= tier.pool.capacity and len(keys) - tier.pool.match(keys) <= room:
                 return tier
-        return self.all[-1]
+        return self.memory[-1]
 
     async def save(self, keys: Sequence[bytes], label: Label, pages: Sequence[int]) -> None:
         """Copy whichever of these blocks are missing out of the engine's `pages`."""
@@ -180,14 +203,22 @@ class Tiers:
     async def load(self, prefix: Pinned, pages: Sequence[int], start: int, end: int) -> bool:
         """Copy blocks `start` to `end` of a prefix into the same places of `pages`."""
         for run in prefix.runs(start, end):
-            target = span(ENGINE, pages[run.start : run.start + len(run.slots)])
-            if (await self._copy(run.span(), target)).error:
+            if not await self.hand_over(run, pages):
                 return False
         return True
 
+    async def hand_over(self, run: Run, pages: Sequence[int]) -> bool:
+        target = span(ENGINE, pages[run.start : run.start + len(run.slots)])
+        return not (await self._copy(run.span(), target)).error
+
+    def promote(self, keys: Sequence[bytes], label: Label) -> None:
+        """Copy a prefix that was just used up to the fastest tier with room, in the background."""
+        if (tier := self.target(keys)).pool.match(keys) < len(keys):
+            self._background.spawn(self.replicate(tier, keys, label))
+
     async def replicate(self, tier: Tier, keys: Sequence[bytes], label: Label) -> None:
-        """Give a tier as much of this prefix as any other has."""
-        if tier.pool.match(keys) == self.match(keys):
+        """Give a tier as much of this prefix as is in memory."""
+        if tier.pool.match(keys) == self.in_memory(keys):
             return
 
         async def write(target: Reservation) -> Checksums:
@@ -208,10 +239,10 @@ class Tiers:
         keys: Sequence[bytes],
         label: Label,
         write: Writer,
-        from_peer: bool = False,
+        is_fetch: bool = False,
     ) -> int:
         """Lengthen a tier's prefix of `keys` as far as there is room. Returns the blocks added."""
-        await tier.settle(keys, fetches=from_peer)
+        await tier.settle(keys, fetches=is_fetch)
         if self._rules.is_purged(label):
             return 0
         with Pinned([tier], keys) as held:
@@ -219,7 +250,7 @@ class Tiers:
             target = Reservation(tier, start, len(keys) - start, label)
             if not len(target.slots):
                 return 0
-            fill = tier.fills[keys[start]] = Fill(asyncio.Event(), from_peer)
+            fill = tier.fills[keys[start]] = Fill(asyncio.Event(), is_fetch)
             try:
                 checksums = await write(target)
                 if self._rules.is_purged(label):
@@ -232,14 +263,20 @@ class Tiers:
                 if tier.fills.get(keys[start]) is fill:
                     del tier.fills[keys[start]]
                 fill.done.set()
-        if tier is not self.all[-1]:
-            kept = Pinned([tier], keys)
-            copy_down = self._background.spawn(self.replicate(self.all[-1], keys, label))
-            copy_down.add_done_callback(lambda _: kept.release())
+        self._copy_down(tier, keys, label)
         return len(checksums)
 
+    def _copy_down(self, tier: Tier, keys: Sequence[bytes], label: Label) -> None:
+        if tier.name == DEVICE:
+            kept = Pinned([tier], keys)
+            copy = self._background.spawn(self.replicate(self.memory[-1], keys, label))
+            copy.add_done_callback(lambda _: kept.release())
+        elif tier.name == HOST and self._backing:
+            self._backing.demote(keys, label)
+
     async def _zero(self, tier: Tier, slots: Slots) -> None:
-        await run_to_end(self._ranks.run(Job(erase=span(tier.name, slots))))
+        if tier.name != DISK:
+            await run_to_end(self._ranks.run(Job(erase=span(tier.name, slots))))
 
     async def _copy(self, source: Span, target: Span) -> Written:
         job = Job(copy=Job.Copy(source=source, target=target))

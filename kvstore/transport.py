@@ -13,6 +13,7 @@ import torch
 # The bindings, as the wrapper cannot set `pthrDelay`.
 from nixl import _bindings as nixl
 
+from kvstore.links import machine_id
 from kvstore.network import is_loopback
 from kvstore.pool import Slots
 from kvstore.stubs.kvmesh_pb2 import ArenaInfo, Region
@@ -44,7 +45,10 @@ class Transport:
             extent = (region.address, region.slots * block_bytes, region.gpu, "")
             self._agent.registerMem(nixl.nixlRegDList(_kind(region), [extent]), self._backends)
         self.info = ArenaInfo(
-            agent=self._agent.getLocalMD(), block_bytes=block_bytes, regions=self._regions.values()
+            agent=self._agent.getLocalMD(),
+            block_bytes=block_bytes,
+            regions=self._regions.values(),
+            machine=machine_id(),
         )
         self._peers: dict[str, tuple[bytes, dict[str, Region]]] = {}
         self._closing = threading.Event()

@@ -50,6 +50,7 @@ class Node:
         *,
         host_blocks=64,
         device_blocks=0,
+        disk_blocks=0,
         ranks=1,
         device="cpu",
         block_bytes=4096,
@@ -72,6 +73,8 @@ class Node:
             )
             for rank, kv in enumerate(self.kv)
         ]
+        if disk_blocks:
+            settings["disk_bytes"] = disk_blocks * block_bytes * ranks
         settings = StoreSettings(redis_url=redis_url, replica=name, **settings)
         self.store = Directory(identity, self.arenas, settings)
         self.set_prefill_speed(1.0)
@@ -81,6 +84,15 @@ class Node:
         self.store.meter.__init__()
         for tokens, pairs in ((1, 1), (100, 1), (100, 1000)):
             self.store.meter.observe_step(tokens, pairs, tokens * seconds_per_token, lasting=True)
+
+    def slow_down_reads(self, seconds):
+        run = self.arenas[0].run
+
+        async def slowly(job):
+            await asyncio.sleep(seconds if job.HasField("read") else 0)
+            return await run(job)
+
+        self.arenas[0].run = slowly
 
     def content(self, key, rank):
         random = torch.Generator().manual_seed(int.from_bytes(key[:7]) + rank)
@@ -93,17 +105,20 @@ class Node:
         self._synchronize()
         await self.store.save(chain, len(chain.keys), range(len(chain.keys)))
 
-    async def reuse(self, chain):
-        """Restore and load a chain and check its bytes. Returns (local, peer) blocks."""
-        prefix = await self.store.restore(chain)
-        pages = list(range(prefix.blocks))[::-1]
+    async def reuse(self, chain, early=False):
+        """Restore and load a chain and check its bytes. Returns (local, peer) blocks.
+
+        With `early`, the store knows the pages from the start.
+        """
+        pages = list(range(len(self.kv[0])))[::-1]
         for kv in self.kv:
             kv.zero_()
         self._synchronize()
+        prefix = await self.store.restore(chain, pages=pages if early else None)
         with prefix.pinned:
             assert await self.store.load(prefix, pages)
         for rank, kv in enumerate(self.kv):
-            for page, key in zip(pages, chain.keys, strict=False):
+            for page, key in zip(pages, chain.keys[: prefix.blocks], strict=False):
                 assert torch.equal(kv[page].cpu(), self.content(key, rank))
         return prefix.local_blocks, prefix.blocks - prefix.local_blocks
 

@@ -32,22 +32,30 @@ class Span(_message.Message):
     def __init__(self, space: _Optional[str] = ..., slots: _Optional[bytes] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("keys", "seconds")
+    __slots__ = ("keys", "seconds", "disk_seconds", "skip")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DISK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     seconds: float
-    def __init__(self, keys: _Optional[bytes] = ..., seconds: _Optional[float] = ...) -> None: ...
+    disk_seconds: float
+    skip: int
+    def __init__(self, keys: _Optional[bytes] = ..., seconds: _Optional[float] = ..., disk_seconds: _Optional[float] = ..., skip: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("lease", "spans", "checksums")
+    __slots__ = ("lease", "spans", "checksums", "waited", "disk_seconds_per_block")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    DISK_SECONDS_PER_BLOCK_FIELD_NUMBER: _ClassVar[int]
     lease: int
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     checksums: bytes
-    def __init__(self, lease: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., checksums: _Optional[bytes] = ...) -> None: ...
+    waited: float
+    disk_seconds_per_block: float
+    def __init__(self, lease: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., checksums: _Optional[bytes] = ..., waited: _Optional[float] = ..., disk_seconds_per_block: _Optional[float] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("lease", "corrupt")
@@ -70,14 +78,16 @@ class Region(_message.Message):
     def __init__(self, tier: _Optional[str] = ..., address: _Optional[int] = ..., slots: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...
 
 class ArenaInfo(_message.Message):
-    __slots__ = ("agent", "block_bytes", "regions")
+    __slots__ = ("agent", "block_bytes", "regions", "machine")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
     agent: bytes
     block_bytes: int
     regions: _containers.RepeatedCompositeFieldContainer[Region]
-    def __init__(self, agent: _Optional[bytes] = ..., block_bytes: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
+    machine: str
+    def __init__(self, agent: _Optional[bytes] = ..., block_bytes: _Optional[int] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class Arenas(_message.Message):
     __slots__ = ("ranks", "probe")
@@ -88,7 +98,7 @@ class Arenas(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[ArenaInfo, _Mapping]]] = ..., probe: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("copy", "read", "attach", "detach", "erase", "sketch")
+    __slots__ = ("copy", "read", "attach", "detach", "erase", "sketch", "write")
     class Copy(_message.Message):
         __slots__ = ("source", "target")
         SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -97,16 +107,29 @@ class Job(_message.Message):
         target: Span
         def __init__(self, source: _Optional[_Union[Span, _Mapping]] = ..., target: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
     class Read(_message.Message):
-        __slots__ = ("peer", "source", "target", "seconds")
+        __slots__ = ("peer", "folder", "source", "target", "seconds", "trace")
         PEER_FIELD_NUMBER: _ClassVar[int]
+        FOLDER_FIELD_NUMBER: _ClassVar[int]
         SOURCE_FIELD_NUMBER: _ClassVar[int]
         TARGET_FIELD_NUMBER: _ClassVar[int]
         SECONDS_FIELD_NUMBER: _ClassVar[int]
+        TRACE_FIELD_NUMBER: _ClassVar[int]
         peer: str
-        source: _containers.RepeatedCompositeFieldContainer[Span]
+        folder: str
+        source: Span
         target: Span
         seconds: float
-        def __init__(self, peer: _Optional[str] = ..., source: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., target: _Optional[_Union[Span, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+        trace: bool
+        def __init__(self, peer: _Optional[str] = ..., folder: _Optional[str] = ..., source: _Optional[_Union[Span, _Mapping]] = ..., target: _Optional[_Union[Span, _Mapping]] = ..., seconds: _Optional[float] = ..., trace: bool = ...) -> None: ...
+    class Write(_message.Message):
+        __slots__ = ("folder", "source", "target")
+        FOLDER_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        TARGET_FIELD_NUMBER: _ClassVar[int]
+        folder: str
+        source: Span
+        target: Span
+        def __init__(self, folder: _Optional[str] = ..., source: _Optional[_Union[Span, _Mapping]] = ..., target: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
     class Attach(_message.Message):
         __slots__ = ("peer", "arenas")
         PEER_FIELD_NUMBER: _ClassVar[int]
@@ -120,23 +143,27 @@ class Job(_message.Message):
     DETACH_FIELD_NUMBER: _ClassVar[int]
     ERASE_FIELD_NUMBER: _ClassVar[int]
     SKETCH_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
     copy: Job.Copy
     read: Job.Read
     attach: Job.Attach
     detach: str
     erase: Span
     sketch: Span
-    def __init__(self, copy: _Optional[_Union[Job.Copy, _Mapping]] = ..., read: _Optional[_Union[Job.Read, _Mapping]] = ..., attach: _Optional[_Union[Job.Attach, _Mapping]] = ..., detach: _Optional[str] = ..., erase: _Optional[_Union[Span, _Mapping]] = ..., sketch: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+    write: Job.Write
+    def __init__(self, copy: _Optional[_Union[Job.Copy, _Mapping]] = ..., read: _Optional[_Union[Job.Read, _Mapping]] = ..., attach: _Optional[_Union[Job.Attach, _Mapping]] = ..., detach: _Optional[str] = ..., erase: _Optional[_Union[Span, _Mapping]] = ..., sketch: _Optional[_Union[Span, _Mapping]] = ..., write: _Optional[_Union[Job.Write, _Mapping]] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("checksums", "error", "sketch")
+    __slots__ = ("checksums", "error", "sketch", "by_tcp")
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     SKETCH_FIELD_NUMBER: _ClassVar[int]
+    BY_TCP_FIELD_NUMBER: _ClassVar[int]
     checksums: bytes
     error: str
     sketch: bytes
-    def __init__(self, checksums: _Optional[bytes] = ..., error: _Optional[str] = ..., sketch: _Optional[bytes] = ...) -> None: ...
+    by_tcp: bool
+    def __init__(self, checksums: _Optional[bytes] = ..., error: _Optional[str] = ..., sketch: _Optional[bytes] = ..., by_tcp: bool = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("model", "url", "pid", "identity", "max_model_len", "vocabulary", "cache", "device", "engine_blocks", "shortest_first", "step_tokens")
@@ -182,7 +209,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches")
+    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches", "transports", "slow_transport")
     class Tier(_message.Message):
         __slots__ = ("name", "free", "cached", "pinned")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +235,13 @@ class Status(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class TransportsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     TIERS_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +257,8 @@ class Status(_message.Message):
     POLICY_FIELD_NUMBER: _ClassVar[int]
     NOT_SHARING_FIELD_NUMBER: _ClassVar[int]
     MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     tiers: _containers.RepeatedCompositeFieldContainer[Status.Tier]
     costs: Costs
     queue: _containers.ScalarMap[str, float]
@@ -238,7 +274,9 @@ class Status(_message.Message):
     policy: str
     not_sharing: str
     mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
-    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ...) -> None: ...
+    transports: _containers.ScalarMap[str, int]
+    slow_transport: str
+    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., transports: _Optional[_Mapping[str, int]] = ..., slow_transport: _Optional[str] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("a", "b", "overhead", "load", "fetch", "fetch_overhead")

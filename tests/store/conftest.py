@@ -21,12 +21,13 @@ async def index(redis):
 def listed(index):
     """Waits until the index credits a node with exactly this many blocks of a chain."""
 
-    async def wait(node, chain, blocks=None):
+    async def wait(node, chain, blocks=None, tier=None):
         card, wanted = node.store.card, len(chain.keys) if blocks is None else blocks
 
         async def agrees():
             await index.members()
-            return (await index.lookup(chain.keys, [card])).get(card.incarnation) == wanted
+            held = (await index.lookup_tiers(chain.keys, [card])).get(card.incarnation)
+            return held and (held[tier] if tier else max(held.values())) == wanted
 
         await eventually(agrees)
 

@@ -129,7 +129,7 @@ async def test_a_read_that_outlasts_its_lease_is_discarded_and_set_aside(mesh, l
 
     reader.arenas[0].run = stalled
     assert await reader.reuse(chain) == (0, 0)
-    assert reader.pinned() == reader.store.peers.set_aside == 8
+    assert reader.pinned() == reader.store.status().set_aside == 8
     thaw.set()
     await eventually(lambda: reader.pinned() == 0 and len(reader.store.peers))
     assert await reader.reuse(chain) == (0, 8)
@@ -219,3 +219,57 @@ async def test_memory_is_described_only_to_holders_of_the_secret(mesh, redis):
         with pytest.raises(grpc.aio.AioRpcError, match="UNAUTHENTICATED"):
             await caller.stub.Connect(Empty(), metadata=caller.metadata)
     assert not (await lease(owner, chain_of(1).keys, secret="right")).spans
+
+
+@pytest.mark.parametrize("corrupt", [None, 17])
+async def test_pieces_reach_the_engine_while_later_ones_travel(
+    mesh, listed, monkeypatch, device, corrupt
+):
+    monkeypatch.setattr("kvstore.reads._PIECE_BYTES", 3 * 4096)
+    owner, reader = await mesh.pair(device=device)
+    await owner.compute(chain := chain_of(30))
+    await reader.compute(chain_of(2))
+    await listed(owner, chain)
+    if corrupt:
+        with owner.store.tiers.pin(chain.keys) as held:
+            owner.arenas[0].tiers["host"][held.runs()[0].slots[corrupt], 0] ^= 1
+    jobs, run = [], reader.arenas[0].run
+    reader.arenas[0].run = lambda job: jobs.append(job.WhichOneof("kind")) or run(job)
+    assert await reader.reuse(chain, early=True) == (2, (corrupt or 30) - 2)
+    assert "read" in jobs[jobs.index("copy") :]
+    await eventually(lambda: owner.pinned() == reader.pinned() == 0)
+
+
+async def test_a_hit_in_the_host_tier_goes_back_up_to_the_device(mesh, device):
+    node = await mesh.join("node", device=device, device_blocks=8)
+    for seed in range(2):
+        await node.compute(chain_of(8, seed))
+        await eventually(lambda: node.pinned() == 0)
+    fastest = node.store.tiers.all[0].pool
+    assert fastest.match(chain_of(8).keys) == 0
+    assert await node.reuse(chain_of(8)) == (8, 0)
+    await eventually(lambda: fastest.match(chain_of(8).keys) == 8)
+    assert await node.reuse(chain_of(8)) == (8, 0)
+
+
+async def test_a_link_that_has_become_slower_than_prefill_is_left_alone(mesh, listed):
+    owner, reader = await mesh.pair()
+    reader.set_prefill_speed(0.0005)
+    for seed in range(2):
+        await owner.compute(chain_of(8, seed))
+        await listed(owner, chain_of(8, seed))
+    reader.slow_down_reads(0.15)
+    (peer,) = reader.store.peers.usable()
+    assert await reader.reuse(chain_of(8)) == (0, 8)
+    await peer.connecting
+    assert await reader.reuse(chain_of(8, seed=1)) == (0, 0)
+    assert reader.store.counters["fetches_declined"] == 1
+
+
+@pytest.mark.parametrize(("allowed", "found"), [("all", "shared memory"), ("tcp", "tcp")])
+async def test_a_fallback_to_tcp_is_reported(mesh, monkeypatch, allowed, found):
+    monkeypatch.setenv("UCX_TLS", allowed)
+    _, reader = await mesh.pair(block_bytes=1 << 16)
+    status = reader.store.status()
+    assert status.transports == {found: 1}
+    assert ("from owner by TCP" in status.slow_transport) == (found == "tcp")

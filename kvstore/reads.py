@@ -1,0 +1,137 @@
+"""Reading blocks from a peer or a disk in pieces, so that transfer, check and hand-over overlap."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvstore.pool import Checksums
+from kvstore.ranks import DEVICE, Ranks, Written, slots_of, span
+from kvstore.stubs.kvmesh_pb2 import Job, Span
+from kvstore.tasks import run_to_end
+from kvstore.tiers import Reservation, Run, Tiers
+
+# Of each rank. A piece should take a few milliseconds, which dwarfs the cost of its job.
+_PIECE_BYTES, _DEVICE_PIECE_BYTES = 32 << 20, 512 << 20
+_PIECES_AT_ONCE = 2
+
+
+class Arrival(NamedTuple):
+    blocks: int
+    """The leading ones that came in time and are sound."""
+    error: str = ""
+    corrupt: bool = False
+    """The next block failed its checksum."""
+    late: bool = False
+    by_tcp: bool = False
+
+
+class Handover:
+    """Copies fetched blocks into the engine's pages, if it has given any, as they arrive."""
+
+    def __init__(self, tiers: Tiers, pages: Sequence[int] | None) -> None:
+        self._tiers, self._pages = tiers, pages
+        self._copies: list[tuple[Run, asyncio.Task[bool]]] = []
+        self.done = range(0)
+
+    def give(self, run: Run) -> None:
+        if self._pages is not None and len(run.slots):
+            self._copies.append((run, asyncio.create_task(self._tiers.hand_over(run, self._pages))))
+
+    async def finish(self) -> None:
+        """Call this before the slots that were given are released."""
+        copies, self._copies = self._copies, []
+        if copies:
+            await run_to_end(asyncio.wait([copy for _, copy in copies]))
+        for run, copy in copies:
+            if copy.result():
+                first = self.done.start if self.done.stop == run.start else run.start
+                self.done = range(first, run.start + len(run.slots))
+
+
+class Reads:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._under_way: dict[asyncio.Future[Any], str] = {}
+        self.set_aside = 0
+        """Slots of reads that were given up, and may still be written to."""
+
+    def is_reading(self, origin: str) -> bool:
+        return origin in self._under_way.values()
+
+    async def read(
+        self,
+        origin: Job.Read,
+        source: Sequence[Span],
+        target: Reservation,
+        deadline: float,
+        expected: Checksums | None = None,
+        handover: Handover | None = None,
+    ) -> Arrival:
+        """Fill the first slots of `target`. `expected` checksums are not bound to keys."""
+        pieces = self._pieces(origin, source, target)
+        flying: deque[asyncio.Future[Written]] = deque()
+        arrival = Arrival(0)
+        try:
+            while not (arrival.error or arrival.corrupt):
+                while len(flying) < _PIECES_AT_ONCE and (piece := next(pieces, None)):
+                    flying.append(self._start(piece, deadline))
+                if not flying:
+                    break
+                await asyncio.wait([flying[0]], timeout=deadline - time.monotonic())
+                # Past the deadline, an owner may have reused its slots.
+                if not flying[0].done() or time.monotonic() > deadline:
+                    return arrival._replace(error="the read ran out of time", late=True)
+                first = arrival.blocks
+                arrival = _checked(flying.popleft().result(), first, expected)
+                if handover:
+                    slots = target.slots[first : arrival.blocks]
+                    handover.give(Run(target.tier, target.start + first, slots))
+            return arrival
+        finally:
+            if not all(read.done() for read in flying):
+                self._give_up(target, arrival.blocks, asyncio.gather(*flying))
+
+    def _pieces(
+        self, origin: Job.Read, source: Sequence[Span], target: Reservation
+    ) -> Iterator[Job.Read]:
+        size = _DEVICE_PIECE_BYTES if target.tier.name == DEVICE else _PIECE_BYTES
+        step, places = max(size // max(self._ranks.part_bytes), 1), target.slots
+        for part in source:
+            slots = slots_of(part)
+            for first in range(0, len(slots), step):
+                rows = slots[first : first + step]
+                piece = Job.Read(
+                    source=span(part.space, rows),
+                    target=span(target.tier.name, places[: len(rows)]),
+                )
+                piece.MergeFrom(origin)
+                places = places[len(rows) :]
+                yield piece
+
+    def _start(self, piece: Job.Read, deadline: float) -> asyncio.Future[Written]:
+        piece.seconds = deadline - time.monotonic()
+        read = asyncio.ensure_future(self._ranks.run(Job(read=piece)))
+        self._under_way[read] = piece.peer or piece.folder
+        read.add_done_callback(self._under_way.pop)
+        return read
+
+    def _give_up(self, target: Reservation, first: int, reads: asyncio.Future[Any]) -> None:
+        def ended(_: object) -> None:
+            self.set_aside -= slots
+
+        slots = target.set_aside(first, reads)
+        self.set_aside += slots
+        reads.add_done_callback(ended)
+
+
+def _checked(written: Written, first: int, expected: Checksums | None) -> Arrival:
+    end = first + len(written.checksums)
+    if expected is not None:
+        wrong = np.flatnonzero((written.checksums != expected[first:end]).any(axis=1))
+        if len(wrong):
+            return Arrival(first + int(wrong[0]), corrupt=True)
+    return Arrival(end, written.error, by_tcp=written.by_tcp)
