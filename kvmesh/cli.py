@@ -13,7 +13,7 @@ from kvstore.errors import KVMeshError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SOURCE = "a folder, or a name on the Hugging Face hub"
-_ROUTER_FLAGS = ["host", "port", "redis", "state_dir", "max_held"]
+_ROUTER_FLAGS = ["host", "port", "redis", "state_dir", "max_held", "tls_cert", "tls_key"]
 _ENGINE_FLAGS = [
     "engine",
     "served_model_name",

@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 from kvstore.errors import KVMeshError
+from kvstore.tls import client_context
 
 _READ_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
@@ -40,6 +41,7 @@ class FleetClient:
         self._session = aiohttp.ClientSession(
             headers={name: value for name, value in headers.items() if value},
             timeout=aiohttp.ClientTimeout(total=None),
+            connector=aiohttp.TCPConnector(limit=0, ssl=client_context()),
         )
 
     async def __aenter__(self) -> Self:
@@ -59,6 +61,8 @@ class FleetClient:
             ) as answer:
                 await _check(answer)
                 return await answer.json()
+        except aiohttp.ClientSSLError:
+            raise KVMeshError(f"TLS to {self._url} failed: set KVMESH_CLUSTER_TLS_CA.") from None
         except (aiohttp.ClientError, TimeoutError):
             raise KVMeshError(
                 f"No kvmesh router answers at {self._url}: start one, or give its --url."

@@ -11,7 +11,6 @@ from kvmesh.parts import router_listener, router_settings, worker_settings
 from kvmesh.process import run_until_signal
 from kvstore import http
 from kvstore.errors import KVMeshError
-from kvstore.network import url_of
 from router.app import running_router
 from worker.replica import replica
 
@@ -30,11 +29,12 @@ def serve(settings: Namespace) -> None:
 def router(settings: Namespace) -> None:
     async def main() -> None:
         with router_listener(settings) as listener:
+            routing = router_settings(settings)
             async with (
-                running_router(router_settings(settings), listener) as router,
-                http.serving(router.app, listener),
+                running_router(routing, listener) as router,
+                http.serving(router.app, listener, routing.tls),
             ):
-                log.info("Serving at %s/v1", url_of(listener))
+                log.info("Serving at %s/v1", router.url)
                 await asyncio.Event().wait()
 
     _require_redis(settings)

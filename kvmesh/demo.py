@@ -28,6 +28,7 @@ _ADAPTER, _RANK = "demo-adapter", 8
 
 def demo(settings: Namespace) -> None:
     settings.replicas, settings.port, settings.cache, settings.enable_lora = 2, 0, "shared", True
+    settings.tls_cert = settings.tls_key = None
     settings.admin_key = secrets.token_hex()
     settings.tenants = {name: {"api_keys": secrets.token_hex()} for name in ("acme", "globex")}
     with tempfile.TemporaryDirectory(prefix="kvmesh-demo-") as settings.state_dir:

@@ -10,13 +10,14 @@ from collections.abc import AsyncIterator
 
 from kvmesh.parts import router_listener, router_settings, worker_settings
 from kvmesh.private_ray import private_ray
-from kvmesh.private_redis import answers, private_redis
+from kvmesh.private_redis import private_redis
 from kvmesh.process import with_progress
 from kvmesh.replicas import Replicas
 from kvstore import http
 from kvstore.checkpoint import locate_model
 from kvstore.errors import KVMeshError
-from kvstore.network import LOOPBACK, url_of
+from kvstore.network import LOOPBACK
+from kvstore.redis_client import answers
 from router.app import running_router
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ async def running_fleet(settings: Namespace) -> AsyncIterator[str]:
         listener = stack.enter_context(router_listener(settings))
         if not settings.redis:
             settings.redis = stack.enter_context(private_redis()).url
-        elif not answers(settings.redis):
+        elif not await answers(settings.redis):
             raise KVMeshError(
                 "Redis does not answer at the --redis URL: check it, or leave it out."
             )
@@ -49,6 +50,6 @@ async def running_fleet(settings: Namespace) -> AsyncIterator[str]:
             f"Loading {settings.model} on {settings.replicas} replica(s)", replicas.start()
         )
         # Not before, so that a fleet which answers /health has all its replicas.
-        await stack.enter_async_context(http.serving(router.app, listener))
+        await stack.enter_async_context(http.serving(router.app, listener, routing.tls))
         log.info("Ready in %.0f s", time.monotonic() - started)
-        yield url_of(listener)
+        yield router.url

@@ -100,10 +100,12 @@ OPTIONS = {
         "where keys, epochs and adapters are kept; under ~/.local/state/kvmesh by default"
     ),
     "max_held": Option(
-        "requests that may wait at the router before it answers 429; 256 a replica by default",
+        "how many requests may wait at the router for each replica, before a 429; 256 by default",
         None,
         whole_number(1, 1 << 20),
     ),
+    "tls_cert": Option("a PEM certificate, for the router to serve HTTPS"),
+    "tls_key": Option("its PEM key"),
     "url": Option("the router's address", "http://127.0.0.1:8000"),
     "admin_key": Option("the bearer key for /admin", "", secret=True),
     "cluster_secret": Option("guards workers' gRPC and HTTP ports", "", secret=True),

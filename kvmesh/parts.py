@@ -11,6 +11,7 @@ from kvstore.checkpoint import model_id
 from kvstore.errors import KVMeshError
 from kvstore.network import is_loopback, listen
 from kvstore.settings import StoreSettings
+from kvstore.tls import server_context
 from router.settings import RouterSettings
 from worker.replica import resolve_engine
 from worker.settings import WorkerSettings
@@ -22,6 +23,8 @@ def router_listener(settings: Namespace) -> socket.socket:
             f"The router will not listen on {settings.host} without credentials: give --config "
             "a [tenants.NAME] table with api_keys, and set KVMESH_ADMIN_KEY."
         )
+    if not (is_loopback(settings.host) or settings.cluster_secret):
+        raise KVMeshError(f"To listen on {settings.host}, set the workers' KVMESH_CLUSTER_SECRET.")
     return listen(settings.host, settings.port)
 
 
@@ -33,6 +36,7 @@ def router_settings(settings: Namespace, model: str = "router") -> RouterSetting
         state_dir=Path(settings.state_dir or default).expanduser().absolute(),
         secret=settings.cluster_secret,
         admin_key=settings.admin_key,
+        tls=server_context(settings.tls_cert, settings.tls_key),
         max_held=settings.max_held,
         tenants=read_tenants(settings.tenants, settings.admin_key),
     )

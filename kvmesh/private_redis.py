@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from redis import Redis, RedisError
-
 from kvstore.children import child_process
 from kvstore.errors import KVMeshError
 from kvstore.network import LOOPBACK, free_port
@@ -34,14 +32,14 @@ def redis_program() -> str:
 
 
 @contextlib.contextmanager
-def private_redis(port: int = 0, password: str = "") -> Iterator[PrivateRedis]:
+def private_redis(port: int = 0, password: str = "", settings: str = "") -> Iterator[PrivateRedis]:
     program, port, password = redis_program(), port or free_port(), password or secrets.token_hex()
     with tempfile.TemporaryDirectory(prefix="kvmesh-redis-") as folder:
         # In a private file, since other users can read a command line.
         config, output = Path(folder, "redis.conf"), Path(folder, "output")
         config.write_text(
             f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\n'
-            "lazyfree-lazy-expire yes\n"
+            f"lazyfree-lazy-expire yes\n{settings}"
         )
         url = f"redis://:{password}@{LOOPBACK}:{port}"
         with (
@@ -49,17 +47,9 @@ def private_redis(port: int = 0, password: str = "") -> Iterator[PrivateRedis]:
             child_process([program, str(config)], cwd=folder, stdout=log, stderr=log) as process,
         ):
             deadline = time.monotonic() + _START_SECONDS
-            while not answers(url):
+            while b"Ready to accept connections" not in output.read_bytes():
                 if process.poll() is not None or time.monotonic() > deadline:
                     last_words = " ".join(output.read_text().splitlines()[-2:])
                     raise KVMeshError(f"Redis did not start: {last_words}")
                 time.sleep(0.02)
             yield PrivateRedis(url, process)
-
-
-def answers(url: str) -> bool:
-    try:
-        with Redis.from_url(url, socket_timeout=2, socket_connect_timeout=2, retry=None) as client:
-            return bool(client.ping())
-    except (RedisError, ValueError):
-        return False

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import time
 from collections.abc import Awaitable, Coroutine
@@ -31,6 +32,9 @@ def run_until_signal(part: str, work: Coroutine[Any, Any, None]) -> bool:
         await asyncio.wait([task])
         return not task.cancelled() and task.result() is None
 
+    # The usual soft limit of 1,024 files would cap a router at some 500 streams.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     configure_logging(part)
     return uvloop.run(main())
 

@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ from kvstore.errors import KVMeshError
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
+IDLE_SECONDS = 75
+DRAIN_SECONDS = 20
 EVENT_STREAM = "text/event-stream"
 
 
@@ -86,12 +89,22 @@ def application() -> web.Application:
 
 
 @contextlib.asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
-    # Cancelling the handler is how a client's disconnect reaches the engine.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+async def serving(
+    app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    """On leaving, it takes no more requests and lets those that it has finish."""
+    # The kernel drops a client that stops reading its answer.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * IDLE_SECONDS)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,  # This is how a client's disconnect reaches the engine.
+        access_log=None,
+        keepalive_timeout=IDLE_SECONDS,  # It bounds the time to send headers, too.
+        shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice.
+    )
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=1024).start()
+        await web.SockSite(runner, listener, backlog=1024, ssl_context=tls).start()
         yield
     finally:
         await runner.cleanup()

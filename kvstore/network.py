@@ -41,8 +41,9 @@ def url_of(listener: socket.socket) -> str:
     return "http://" + join_address(*listener.getsockname()[:2])
 
 
-def reachable_url(listener: socket.socket) -> str:
+def reachable_url(listener: socket.socket, secure: bool) -> str:
     """For other hosts: a listener on every address goes by this host's name."""
     host, port = listener.getsockname()[:2]
     everywhere = ipaddress.ip_address(host).is_unspecified
-    return "http://" + join_address(socket.gethostname() if everywhere else host, port)
+    scheme = "https://" if secure else "http://"
+    return scheme + join_address(socket.gethostname() if everywhere else host, port)

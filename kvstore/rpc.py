@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from kvstore import tls
 from kvstore.errors import KVMeshError
 from kvstore.network import join_address
 from kvstore.stubs.kvmesh_pb2 import Card
@@ -20,16 +21,21 @@ _OPTIONS = [("grpc.max_receive_message_length", 128 << 20), ("grpc.enable_http_p
 class Caller:
     """A channel to one incarnation. Pass `metadata` with each call."""
 
-    def __init__(self, address: str, incarnation: str, secret: str) -> None:
-        self.channel = grpc.aio.insecure_channel(
-            address, options=[*_OPTIONS, ("grpc.max_reconnect_backoff_ms", 1000)]
+    def __init__(self, address: str, incarnation: str, secret: str, local: bool = True) -> None:
+        """A `local` channel stays within one replica's host, and has no TLS."""
+        options = [*_OPTIONS, ("grpc.max_reconnect_backoff_ms", 1000)]
+        credentials = None if local else tls.grpc_channel_credentials()
+        self.channel = (
+            grpc.aio.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(address, options)
         )
         self.metadata = ((_SECRET, secret.encode()), (_INCARNATION, incarnation))
 
 
 class ReplicaCaller(Caller):
     def __init__(self, card: Card, secret: str) -> None:
-        super().__init__(card.address, card.incarnation, secret)
+        super().__init__(card.address, card.incarnation, secret, local=False)
         self.stub: Any = ReplicaStub(self.channel)
 
 
@@ -42,14 +48,21 @@ async def admit(context: Context, incarnation: str, secret: str) -> None:
         await context.abort(grpc.StatusCode.NOT_FOUND, "that incarnation has ended")
 
 
-def bind_server(host: str, port: int = 0) -> tuple[grpc.aio.Server, str]:
-    """A server that is bound but not yet started, and its address."""
+def bind_server(host: str, port: int | None = None) -> tuple[grpc.aio.Server, str]:
+    """A server that is bound but not yet started, and its address.
+
+    With no `port`, not even 0, it is for local channels.
+    """
     server = grpc.aio.server(options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
+    credentials = None if port is None else tls.grpc_server_credentials()
+    address = join_address(host, port or 0)
     try:
-        return server, join_address(host, server.add_insecure_port(join_address(host, port)))
+        if credentials:
+            return server, join_address(host, server.add_secure_port(address, credentials))
+        return server, join_address(host, server.add_insecure_port(address))
     except RuntimeError:
         raise KVMeshError(
-            f"Cannot listen for gRPC on {join_address(host, port)}: choose a free port "
+            f"Cannot listen for gRPC on {address}: choose a free port "
             "and an address of this machine."
         ) from None
 

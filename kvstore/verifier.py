@@ -155,7 +155,7 @@ class Verifier:
         try:
             while self._is_busy() and (left := deadline - time.monotonic()) > 0:
                 await wait_for(activity.changed.next, left)
-            await self._check(sample, await asyncio.wait_for(served, _SKETCH_SECONDS))
+            await self._check(sample, await _in_time(served))
         except (EngineRefusedError, TimeoutError):
             self._counters["verifications_abandoned"] += 1
         finally:
@@ -194,8 +194,13 @@ class Verifier:
         body = {"model": sample.model, "prompt": sample.tokens, "max_tokens": 1}
         try:
             await self._engine.post("/v1/completions", body | {"cache_salt": salt or None}, request)
-            return await asyncio.wait_for(wanted.served, _SKETCH_SECONDS)
+            return await _in_time(wanted.served)
         except TimeoutError:
             raise EngineRefusedError("the engine did not show its KV") from None
         finally:
             del self._wanted[request]
+
+
+async def _in_time(served: asyncio.Future[Served]) -> Served:
+    async with asyncio.timeout(_SKETCH_SECONDS):
+        return await served

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
-from kvstore import http
+from kvstore import http, tls
 from kvstore.cost import Savings
 from kvstore.http import ApiError
 from kvstore.index import Index
@@ -41,6 +41,7 @@ class Router:
         mirror: Mirror,
         session: aiohttp.ClientSession,
     ) -> None:
+        self.url = url
         self._index, self._access = index, Access(settings)
         self._records, self._savings = Records(), Savings()
         self._created = int(time.time())
@@ -142,13 +143,16 @@ async def running_router(
         stack.push_async_callback(mirror.close)
         state = stack.enter_context(contextlib.closing(StateDirectory(settings.state_dir)))
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=tls.client_context()
+            ),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             headers={"Authorization": f"Bearer {settings.secret}"} if settings.secret else None,
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         await stack.enter_async_context(session)
-        router = Router(settings, reachable_url(listener), index, state, mirror, session)
+        url = reachable_url(listener, secure=bool(settings.tls))
+        router = Router(settings, url, index, state, mirror, session)
         stack.push_async_callback(router.fleet.close)
         await router.seat.take()
         background = Background()

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import aiohttp
@@ -21,6 +21,7 @@ from router.replica import Replica
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_HEALTH_SECONDS = 2.0
 _SILENCE_SECONDS = 6.0
 
 
@@ -39,6 +40,7 @@ class Fleet:
         self._callers: dict[str, ReplicaCaller] = {}
         self.models: dict[str, int] = {}
         """The longest request for each model that a replica serves, or has served."""
+        self._waiting: dict[asyncio.Timeout, Replica] = {}
         self._prompters = weakref.WeakValueDictionary[bytes, Prompter]()
         self._background = Background()
         self._background.spawn(self._discover())
@@ -59,7 +61,21 @@ class Fleet:
             request, metadata=caller.metadata, timeout=seconds
         )
 
+    @contextlib.asynccontextmanager
+    async def while_alive(self, replica: Replica) -> AsyncIterator[None]:
+        """Raises TimeoutError once the replica is found frozen or cut off.
+
+        One that has died resets its connections, and one that is draining finishes its answers.
+        """
+        async with asyncio.timeout(None) as waiting:
+            self._waiting[waiting] = replica
+            try:
+                yield
+            finally:
+                self._waiting.pop(waiting, None)
+
     async def close(self) -> None:
+        self._replicas.clear()
         await self._background.close()
 
     async def _discover(self) -> None:
@@ -78,17 +94,22 @@ class Fleet:
         caller, last_reason = self._callers[card.incarnation], ""
         try:
             while card.incarnation in self._members:
+                silent = False
                 try:
                     await self._watch(card, caller)
                 except (grpc.aio.AioRpcError, TimeoutError) as error:
+                    silent = isinstance(error, TimeoutError)
                     if not last_reason:
                         last_reason = reason_of(error) or "it has gone silent"
                         log.warning("Replica %s is not serving: %s", card.replica, last_reason)
                 if replica := self._replicas.get(card.incarnation):
                     replica.ready = False
+                    if silent:
+                        self._give_up_on(replica)
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            self._replicas.pop(card.incarnation, None)
+            if replica := self._replicas.pop(card.incarnation, None):
+                self._background.spawn(self._give_up_later(replica))
             del self._callers[card.incarnation]
             await caller.channel.close()
 
@@ -100,7 +121,7 @@ class Fleet:
             await asyncio.sleep(_SILENCE_SECONDS)
             return
         prompter = await self._prompter(description)
-        stream = caller.stub.Watch(Empty(), metadata=caller.metadata)
+        stream, checking = caller.stub.Watch(Empty(), metadata=caller.metadata), None
         try:
             while True:
                 async with asyncio.timeout(_SILENCE_SECONDS):
@@ -114,9 +135,34 @@ class Fleet:
                 replica.update(status)
                 for report in status.reports:
                     self._on_report(replica, report)
-                replica.ready = replica.ready or await self._is_healthy(description.url)
+                checking = checking or self._background.spawn(self._keep_checking(replica))
         finally:
             stream.cancel()
+            if checking:
+                checking.cancel()
+
+    async def _keep_checking(self, replica: Replica) -> None:
+        """An engine's server may be another process than its store, and fail by itself."""
+        url = f"{replica.description.url}/health"
+        while True:
+            try:
+                async with asyncio.timeout(_SILENCE_SECONDS), self._session.get(url) as answer:
+                    replica.ready = answer.ok
+            except aiohttp.ClientError:
+                replica.ready = False
+            except TimeoutError:
+                self._give_up_on(replica)
+            await asyncio.sleep(_HEALTH_SECONDS if replica.ready else _POLL_SECONDS)
+
+    async def _give_up_later(self, replica: Replica) -> None:
+        await asyncio.sleep(_SILENCE_SECONDS)  # Its last answers may still be on their way.
+        self._give_up_on(replica)
+
+    def _give_up_on(self, replica: Replica) -> None:
+        replica.ready = False
+        for waiting in [waiting for waiting, on in self._waiting.items() if on is replica]:
+            del self._waiting[waiting]
+            waiting.reschedule(0)
 
     async def _prompter(self, description: Description) -> Prompter:
         """Replicas of one model share one, so a request is tokenised once."""
@@ -125,10 +171,3 @@ class Fleet:
         prompter = self._prompters.get(key) or await asyncio.to_thread(Prompter, vocabulary)
         description.ClearField("vocabulary")
         return self._prompters.setdefault(key, prompter)
-
-    async def _is_healthy(self, url: str) -> bool:
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS), self._session.get(f"{url}/health") as got:
-                return got.ok
-        except (aiohttp.ClientError, TimeoutError):
-            return False

@@ -2,8 +2,6 @@
 
 import msgspec
 
-from kvstore import http
-
 # With these a client could reach another's blocks, or jump the queue.
 _ROUTERS_FIELDS = (
     "cache_salt",
@@ -16,8 +14,9 @@ _ROUTERS_FIELDS = (
 _CONVERSATIONS = ("messages", "input", "system")
 
 
-def outgoing_body(body: bytes, route: str, request_id: str, model: str, salt: str) -> bytes:
-    fields = http.decode(body, dict[str, object])
+def outgoing_body(
+    fields: dict[str, object], route: str, request_id: str, model: str, salt: str
+) -> bytes:
     kept = {k: v for k, v in fields.items() if k not in _ROUTERS_FIELDS}
     for name in kept.keys() & _CONVERSATIONS:
         _remove_media_ids(kept[name])

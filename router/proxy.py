@@ -16,10 +16,11 @@ from kvstore.http import ApiError
 from router.access import Access, Caller
 from router.control.seat import Seat
 from router.fleet import Fleet
+from router.limits import Admission, decode_within_limits
 from router.outgoing import outgoing_body
 from router.placement import Placer, Query
 from router.records import Record, Records
-from router.relay import Rename, relay
+from router.relay import Relay, Rename
 from router.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -56,12 +57,20 @@ class Proxy:
     ) -> None:
         self._fleet, self._placer, self._seat, self._access = fleet, placer, seat, access
         self._records, self._session = records, session
+        self._admission = Admission()
 
     async def forward(self, call: web.Request) -> web.StreamResponse:
         caller = self._access.caller(call, self._seat.record)
-        body = await call.read()
+        async with self._admission.body(call) as body:
+            return await self._route(call, caller, body)
+
+    async def _route(self, call: web.Request, caller: Caller, body: bytes) -> web.StreamResponse:
         started = time.monotonic()
-        request = http.decode(body, Envelope)
+        fields = decode_within_limits(body)
+        try:
+            request = msgspec.convert(fields, Envelope)
+        except msgspec.ValidationError as error:
+            raise ApiError(400, f"Invalid request: {error}") from None
         target = self._target(call, caller, request.model)
         salt = self._seat.record.scope(caller.tenant).salt(request.cache_salt)
         inside = staged_name(target.adapter) if target.adapter else target.base
@@ -71,7 +80,8 @@ class Proxy:
             model=request.model,
             adapter=target.adapter or None,
         )
-        body = outgoing_body(body, call.path, record.id, inside, salt)
+        body = outgoing_body(fields, call.path, record.id, inside, salt)
+        del fields
         query = Query(record.id, caller.tenant, call.path, body, salt, target.adapter)
         self._records.add(record)
         with self._seat.using(target.adapter):
@@ -136,12 +146,17 @@ class Proxy:
             rename = Rename.of(staged_name(query.adapter), record.model)
         url = replica.description.url + call.path
         sent = {"Content-Type": "application/json", REQUEST_HEADER: record.id}
+        relay = Relay(call, headers, rename, record, started)
         try:
-            async with self._session.post(url, data=query.body, headers=sent) as answer:
-                return await relay(call, answer, headers, rename, record, started)
-        except aiohttp.ClientError as error:
-            log.warning("Replica %s dropped a request: %s", replica.id, type(error).__name__)
-            return None
+            async with (
+                self._fleet.while_alive(replica),
+                self._session.post(url, data=query.body, headers=sent) as answer,
+            ):
+                return await relay.run(answer)
+        except (aiohttp.ClientError, ConnectionError, TimeoutError) as error:
+            if call.transport and not call.transport.is_closing():
+                log.warning("Replica %s dropped a request: %s", replica.id, type(error).__name__)
+            return await relay.broken()
 
     def _no_replica(self, target: Target, record: Record) -> ApiError:
         known = self._fleet.replicas()

@@ -1,6 +1,7 @@
 """Passing an engine's answer on to the client, as it comes."""
 
 import contextlib
+import logging
 import time
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from aiohttp import web
 from kvstore import http
 from kvstore.http import ApiError
 from router.records import Record
+
+log = logging.getLogger(__name__)
 
 
 class Rename(NamedTuple):
@@ -25,42 +28,68 @@ class Rename(NamedTuple):
         return cls(*(b'"model":' + msgspec.json.encode(name) for name in (inside, outside)))
 
 
-async def relay(
-    call: web.Request,
-    answer: aiohttp.ClientResponse,
-    headers: dict[str, str],
-    rename: Rename | None,
-    record: Record,
-    started: float,
-) -> web.StreamResponse:
-    """Raises only while the client has had nothing, so that another replica can be tried."""
-    headers = headers | {"Content-Type": answer.headers.get("Content-Type", "application/json")}
-    if answer.content_type != http.EVENT_STREAM:
-        whole = await answer.read()
-        record.status = answer.status
-        body = whole.replace(*rename) if rename else whole
-        return web.Response(body=body, status=answer.status, headers=headers)
-    chunk = await _next_chunk(answer, rename)
-    record.status, record.ttft_ms = answer.status, 1e3 * (time.monotonic() - started)
-    response = web.StreamResponse(headers=headers | {"Cache-Control": "no-cache"})
-    with contextlib.suppress(ConnectionError):  # The client has left.
-        await response.prepare(call)
-        while chunk:
-            await response.write(chunk)
-            try:
-                chunk = await _next_chunk(answer, rename)
-            except aiohttp.ClientError:
-                error = ApiError(502, f"Replica {record.replica} failed in mid-answer.")
-                record.status, chunk = error.status, b""
-                await response.write(b"\n\n" + http.event(error.body))
-        await response.write_eof()
-    return response
+class Relay:
+    """One attempt. Until the client has had a token, another replica can still be tried."""
+
+    def __init__(
+        self,
+        call: web.Request,
+        headers: dict[str, str],
+        rename: Rename | None,
+        record: Record,
+        started: float,
+    ) -> None:
+        self._call, self._headers, self._rename = call, headers, rename
+        self._record, self._started = record, started
+        self._stream: web.StreamResponse | None = None
+
+    async def run(self, answer: aiohttp.ClientResponse) -> web.StreamResponse | None:
+        """None if the engine failed before its first token."""
+        record = self._record
+        headers = self._headers | {
+            "Content-Type": answer.headers.get("Content-Type", "application/json")
+        }
+        if answer.status >= 500 and answer.status != 501:
+            log.warning("Replica %s answered HTTP %d", record.replica, answer.status)
+            return None
+        if answer.content_type != http.EVENT_STREAM:
+            whole = await answer.read()
+            record.status = answer.status
+            return web.Response(body=self._renamed(whole), status=answer.status, headers=headers)
+        events = await _whole_events(answer)
+        if not events or _is_server_error(events):
+            return None
+        record.status, record.ttft_ms = answer.status, 1e3 * (time.monotonic() - self._started)
+        self._stream = stream = web.StreamResponse(headers=headers | {"Cache-Control": "no-cache"})
+        await stream.prepare(self._call)
+        while events:
+            await stream.write(self._renamed(events))
+            events = await _whole_events(answer)
+        return stream
+
+    async def broken(self) -> web.StreamResponse | None:
+        """End a stream that has begun with an error event. None if nothing was sent."""
+        if self._stream is not None:
+            error = ApiError(502, f"Replica {self._record.replica} failed in mid-answer.")
+            with contextlib.suppress(ConnectionError):  # It was the client that left.
+                await self._stream.write(http.event(error.body))
+                self._record.status = error.status
+        return self._stream
+
+    def _renamed(self, content: bytes) -> bytes:
+        return content.replace(*self._rename) if self._rename else content
 
 
-async def _next_chunk(answer: aiohttp.ClientResponse, rename: Rename | None) -> bytes:
-    chunk = await answer.content.readany()
-    if not rename:
-        return chunk
-    while chunk and not chunk.endswith(b"\n") and (more := await answer.content.readany()):
-        chunk += more
-    return chunk.replace(*rename)
+async def _whole_events(answer: aiohttp.ClientResponse) -> bytes:
+    """So that a client never gets half an event, and a name is never split."""
+    events = await answer.content.readany()
+    while events and not events.endswith(b"\n\n") and (more := await answer.content.readany()):
+        events += more
+    return events
+
+
+def _is_server_error(events: bytes) -> bool:
+    first = events.partition(b"\n\n")[0]
+    return first.startswith(b'data: {"error"') and b"servererror" in first.lower().replace(
+        b"_", b""
+    )

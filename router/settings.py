@@ -1,3 +1,4 @@
+import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ class RouterSettings:
     secret: str = field(default="", repr=False)
     admin_key: str = field(default="", repr=False)
     tenants: dict[str, Tenant] = field(default_factory=dict)
+    tls: ssl.SSLContext | None = None
     max_held: int | None = None
     roll_weights: RollWeights | None = None
     """Given by whatever can replace the replicas."""

@@ -1,4 +1,4 @@
-"""Deliberate faults in a worker's keys, for verification to catch."""
+"""Deliberate faults inside a worker's processes."""
 
 import os
 
@@ -23,3 +23,24 @@ def with_faults(environment, folder, *faults):
     (folder / "sitecustomize.py").write_text("".join(faults))
     path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
     return environment | {"PYTHONPATH": path}
+
+
+def signal_at_read(trigger):
+    """Once the file `trigger` holds "during|after SIGNAL PID...", the next read sends that signal."""
+    return f"""
+import os
+from kvstore.arena import Arena
+_run = Arena.run
+
+async def _run_with_signal(self, job):
+    if not (job.HasField("read") and os.path.exists({str(trigger)!r})):
+        return await _run(self, job)
+    when, number, *pids = open({str(trigger)!r}).read().split()
+    os.remove({str(trigger)!r})
+    outcome = await _run(self, job) if when == "after" else None
+    for pid in pids:
+        os.kill(int(pid), int(number))
+    return outcome or await _run(self, job)
+
+Arena.run = _run_with_signal
+"""

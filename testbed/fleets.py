@@ -55,10 +55,10 @@ class Fleet(contextlib.ExitStack):
         self.url = f"http://127.0.0.1:{self.port}"
         self.state_home = self.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-state-"))
         self.environment = os.environ | {"XDG_STATE_HOME": self.state_home} | environment
-        self.processes = {}
+        self.processes, self.tls = {}, None
 
-    def start(self, name, *arguments, **options):
-        command = [*KVMESH, *map(str, arguments)]
+    def start(self, name, *arguments, prefix=(), **options):
+        command = [*prefix, *KVMESH, *map(str, arguments)]
         options = {"env": self.environment} | options
         self.processes[name] = self.enter_context(child_process(command, 30, **options))
         return self.processes[name]
@@ -70,9 +70,9 @@ class Fleet(contextlib.ExitStack):
         self.wait_ready([f"replica-{number}" for number in range(replicas)])
         return self
 
-    def start_router(self, *flags):
+    def start_router(self, *flags, redis=None):
         """Redis and `kvmesh router`, for workers to join with no Ray."""
-        self.redis = self.enter_context(private_redis())
+        self.redis = redis or self.enter_context(private_redis())
         self.environment["KVMESH_REDIS"] = self.redis.url
         self.start("router", "router", "--port", self.port, *flags)
         return self
@@ -104,7 +104,9 @@ class Fleet(contextlib.ExitStack):
         headers = {"Content-Type": "application/json"} | (headers or {})
         try:
             response = urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers), timeout=START_SECONDS
+                urllib.request.Request(self.url + path, data, headers),
+                timeout=START_SECONDS,
+                context=self.tls,
             )
         except urllib.error.HTTPError as error:
             response = error
@@ -154,6 +156,12 @@ class Fleet(contextlib.ExitStack):
             usage["prompt_tokens_details"]["cached_tokens"],
             self.admin(f"/admin/requests/{reply.headers['x-request-id']}").body,
         )
+
+    def signal(self, name, number):
+        """To a worker and its engine's processes."""
+        for process in self.process_tree(name):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def wait_idle(self):
         """Until no request runs and every slot has come back."""

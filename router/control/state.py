@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 
 import msgspec
-from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from kvstore.adapters import AdapterStore
 from kvstore.errors import KVMeshError
+from kvstore.redis_client import connect
 from router.control.record import FORMAT, ControlRecord
 
 _MIRROR_KEY = "kvmesh:control"
@@ -19,8 +19,9 @@ _MIRROR_SECONDS = 10
 _REDIS_SECONDS = 1.0
 # Writes unless a controller of an older lineage has. A value starts with its lineage.
 _CLAIM = """
-local held = redis.call('GET', KEYS[1])
-if held and string.sub(held, 1, #ARGV[1]) < ARGV[1] then return 0 end
+local held = redis.pcall('GET', KEYS[1])
+local is_claim = type(held) == 'string' and string.find(held, '^%d+%-%x+\\n{')
+if is_claim and string.sub(held, 1, #ARGV[1]) < ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1] .. '\\n' .. ARGV[2], 'EX', ARGV[3])
 return 1
 """
@@ -85,11 +86,12 @@ class Mirror:
     """How other routers find the controller. It expires unless the controller renews it."""
 
     def __init__(self, redis_url: str) -> None:
-        self._redis = Redis.from_url(redis_url, retry=None)
+        self._redis = connect(redis_url)
 
     async def read(self) -> Mirrored | None:
         with contextlib.suppress(RedisError, OSError, ValueError):
-            value = await asyncio.wait_for(self._redis.get(_MIRROR_KEY), _REDIS_SECONDS)
+            async with asyncio.timeout(_REDIS_SECONDS):
+                value = await self._redis.get(_MIRROR_KEY)
             return msgspec.json.decode((value or b"").partition(b"\n")[2], type=Mirrored)  # type: ignore[arg-type]
         return None
 
@@ -97,8 +99,8 @@ class Mirror:
         """False only if Redis shows that another controller comes first."""
         arguments = mirrored.record.lineage, msgspec.json.encode(mirrored), _MIRROR_SECONDS
         with contextlib.suppress(RedisError, OSError):
-            claimed = self._redis.eval(_CLAIM, 1, _MIRROR_KEY, *arguments)
-            return bool(await asyncio.wait_for(claimed, _REDIS_SECONDS))
+            async with asyncio.timeout(_REDIS_SECONDS):
+                return bool(await self._redis.eval(_CLAIM, 1, _MIRROR_KEY, *arguments))
         return True
 
     async def close(self) -> None:

@@ -1,0 +1,71 @@
+"""Two hosts with different clocks, in network namespaces that the test makes, are partitioned."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from kvmesh.private_redis import private_redis
+from kvstore.children import child_process
+from testbed.fleets import Fleet, wait_until
+
+HERE, THERE = "192.0.2.1", "192.0.2.2"
+ISOLATED = "KVMESH_TEST_IN_NAMESPACE"
+OTHER_CLOCKS = ["unshare", "-T", "--monotonic", "86400", "--fork", "--kill-child", "faketime", "-m"]
+OTHER_CLOCKS += ["--exclude-monotonic", "-f", "-3h"]
+
+
+def run(*command):
+    subprocess.run([part for words in command for part in words.split()], check=True)
+
+
+def test_a_partition_between_hosts_whose_clocks_differ(request):
+    if ISOLATED in os.environ:
+        return partition(
+            *map(request.getfixturevalue, ("tiny_model", "flags", "traffic", "wait_sharing"))
+        )
+    if (
+        not (shutil.which("faketime") and shutil.which("ip"))
+        or subprocess.run(["unshare", "-rnT", "true"]).returncode
+    ):
+        pytest.skip("needs faketime, iproute2, and network and time namespaces")
+    again = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", request.node.nodeid]
+    assert subprocess.run(again, env=os.environ | {ISOLATED: "1"}).returncode == 0
+
+
+def partition(tiny_model, flags, traffic, wait_sharing):
+    with Fleet(UCX_TLS="tcp", KVMESH_CLUSTER_SECRET="secret", HF_HUB_OFFLINE="1") as fleet:
+        holder = fleet.enter_context(child_process(["unshare", "-n", "sleep", "infinity"]))
+        wait_until(
+            lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+        )
+        there = f"nsenter -n -t {holder.pid}"
+        run(f"ip link add wire type veth peer name wire netns {holder.pid}")
+        for host, address in (("env", HERE), (there, THERE)):
+            run(host, f"ip address add {address}/24 dev wire")
+            run(host, "ip link set wire up")
+            run(host, "ip link set lo up")
+        redis = fleet.enter_context(private_redis(settings=f"bind 127.0.0.1 {HERE}\n"))
+        fleet.start_router(redis=redis._replace(url=redis.url.replace("127.0.0.1", HERE)))
+        fleet.start_worker("a", tiny_model, *flags, "--host", HERE)
+        fleet.start_worker(
+            "b", tiny_model, *flags, "--host", THERE, prefix=[*there.split(), *OTHER_CLOCKS]
+        )
+        fleet.wait_ready("ab")
+        wait_sharing(fleet)
+        wait_sharing(fleet, "b", "a")
+        with traffic.flowing(fleet):
+            # Frames for a wrong hardware address vanish with no error, as in a real partition.
+            for host, other in (("env", THERE), (there, HERE)):
+                run(host, f"ip neighbour replace {other} lladdr 02:00:00:00:00:99 dev wire")
+            wait_until(lambda: not fleet.replicas().get("b", {}).get("ready"))
+            goal = traffic.answered + 10
+            wait_until(lambda: traffic.answered > goal)
+            for host, other in (("env", THERE), (there, HERE)):
+                run(host, f"ip neighbour delete {other} dev wire")
+            fleet.wait_ready("ab")
+        wait_sharing(fleet)
+        wait_sharing(fleet, "b", "a")
+        fleet.wait_idle()

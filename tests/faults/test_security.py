@@ -1,0 +1,182 @@
+"""A fleet with every credential and TLS on, and input past each limit."""
+
+import asyncio
+import gzip
+import json
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+
+import grpc
+import pytest
+
+from kvmesh.private_redis import PrivateRedis, private_redis
+from kvstore import tls
+from kvstore.http import MAX_BODY_BYTES
+from kvstore.index import Index
+from kvstore.network import free_port
+from kvstore.rpc import ReplicaCaller
+from kvstore.stubs.kvmesh_pb2 import AdapterPart, Empty, LeaseRequest
+from router import limits
+from testbed.fleets import Fleet
+
+KEY = "tenant-s3cret"
+SECRETS = {"KVMESH_ADMIN_KEY": "admin-s3cret", "KVMESH_CLUSTER_SECRET": "cluster-s3cret"}
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny_model, flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secure")
+    cert, key, config, log = (folder / name for name in ("cert.pem", "key.pem", "toml", "log"))
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=kvmesh -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    config.write_text(
+        f'tls_cert = "{cert}"\ntls_key = "{key}"\n[tenants.acme]\napi_keys = ["{KEY}"]'
+    )
+    files, port = {tls.CERT: str(cert), tls.KEY: str(key), tls.CA: str(cert)}, free_port()
+    secure = (
+        f"port 0\ntls-port {port}\ntls-cert-file {cert}\ntls-key-file {key}\ntls-auth-clients no\n"
+    )
+    with (
+        log.open("wb") as output,
+        pytest.MonkeyPatch.context() as patch,
+        Fleet(**SECRETS, **files) as fleet,
+    ):
+        patch.setenv(tls.CA, str(cert))
+        fleet.url, fleet.tls = (
+            fleet.url.replace("http", "https"),
+            ssl.create_default_context(cafile=cert),
+        )
+        redis = fleet.enter_context(private_redis(0, "redis-s3cret", secure))
+        url = f"rediss://:redis-s3cret@127.0.0.1:{port}?ssl_ca_certs={cert}"
+        fleet.redis, fleet.environment["KVMESH_REDIS"] = PrivateRedis(url, redis.process), url
+        logged = {"stdout": output, "stderr": output}
+        fleet.start("router", "router", "--port", fleet.port, "--config", config, **logged)
+        for name in "ab":
+            fleet.start_worker(name, tiny_model, *flags, "--enable-lora", **logged)
+        fleet.wait_ready("ab")
+        yield fleet
+        commands = [p.cmdline() for name in fleet.processes for p in fleet.process_tree(name)]
+        assert "s3cret" not in f"{commands} {fleet.command('status', '--json')}"
+        redis.process.kill()
+    assert "s3cret" not in log.read_text()
+    assert "Traceback" not in log.read_text()
+
+
+def call_store(fleet, method, request, secret="cluster-s3cret"):
+    async def call():
+        index = Index(fleet.redis.url)
+        card = (await index.members())[0]
+        await index.close()
+        caller = ReplicaCaller(card, secret)
+        async with caller.channel:
+            raw = caller.channel.unary_unary(f"/kvmesh.Replica/{method}")
+            try:
+                await raw(request, metadata=caller.metadata, timeout=10)
+            except grpc.aio.AioRpcError as error:
+                return error.code().name
+        return "OK"
+
+    return asyncio.run(call())
+
+
+def test_the_router_grpc_and_redis_all_work_over_tls(fleet, wait_sharing, monkeypatch):
+    wait_sharing(fleet, key=KEY)
+    assert call_store(fleet, "Describe", b"") == "OK"
+    monkeypatch.delenv(tls.CA)
+    assert call_store(fleet, "Describe", b"") == "UNAVAILABLE"
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["Connect", "Lease", "Release", "Configure", "RemoveAdapter", "Verify", "Watch", "PutAdapter"],
+)
+def test_grpc_needs_the_cluster_secret(fleet, method):
+    assert call_store(fleet, method, Empty().SerializeToString(), KEY) == "UNAUTHENTICATED"
+
+
+@pytest.mark.parametrize(
+    "route", ["/v1/completions", "/v1/chat/completions", "/v1/load_lora_adapter"]
+)
+def test_nobody_can_go_round_the_router(fleet, route):
+    request = urllib.request.Request(
+        fleet.replicas()["a"]["url"] + route, b"{}", fleet.headers(KEY)
+    )
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(request)
+
+
+def test_malformed_grpc_is_refused(fleet, wait_sharing):
+    bad = [
+        ("Lease", LeaseRequest(keys=b"short", seconds=1)),
+        ("Lease", LeaseRequest(keys=bytes(32), seconds=float("nan"))),
+        ("Lease", LeaseRequest(keys=bytes(32), seconds=1e9)),
+        ("PutAdapter", AdapterPart(version="v", file="../escape", content=b"x")),
+    ]
+    assert {call_store(fleet, m, request.SerializeToString()) for m, request in bad} == {
+        "INVALID_ARGUMENT"
+    }
+    assert call_store(fleet, "Lease", b"\xff" * 9) != "OK"
+    wait_sharing(fleet, key=KEY)
+
+
+def test_a_tenant_sees_nothing_of_others_and_no_route_of_the_engines(fleet):
+    own = fleet.complete("hi", key=KEY, priority=-9, kv_transfer_params={"do_remote_prefill": True})
+    for path in (f"/admin/requests/{own.record['id']}", "/admin/replicas", "/admin/adapters"):
+        assert fleet.call(path, None, {"Authorization": f"Bearer {KEY}"}).status == 401
+    for path in ("/reset_prefix_cache", "/sleep", "/invocations", "/v1/completions/../../sleep"):
+        assert fleet.call(path, {"model": "tiny"}, fleet.headers(KEY)).status == 404
+
+
+@pytest.mark.parametrize(
+    ("extra", "status", "cause"),
+    [
+        (b"[" * limits.MAX_DEPTH + b"]" * limits.MAX_DEPTH, 400, "nested deeper"),
+        (b"[" + b"[]," * limits.MAX_BRACKETS + b"0]", 413, "brackets"),
+        (b'"' + b"x" * MAX_BODY_BYTES + b'"', 413, "32 MiB"),
+    ],
+    ids=["depth", "brackets", "compressed"],
+)
+def test_a_body_past_a_limit_gets_a_4xx(fleet, extra, status, cause):
+    body = gzip.compress(b'{"model": "tiny", "prompt": "hi", "extra": ' + extra + b"}", 1)
+    reply = fleet.call("/v1/completions", body, fleet.headers(KEY) | {"Content-Encoding": "gzip"})
+    assert (reply.status, cause in reply.body["error"]["message"]) == (status, True)
+
+
+def test_a_body_just_within_the_depth_limit_is_served(fleet):
+    nested = json.loads("[" * (limits.MAX_DEPTH - 1) + "]" * (limits.MAX_DEPTH - 1))
+    assert len(fleet.complete("hi", key=KEY, extra=nested).tokens) == 8
+
+
+WRONG = [
+    None,
+    True,
+    -1,
+    1e308,
+    2**70,
+    "",
+    "\0",
+    [],
+    [[]],
+    [None],
+    [-1, 2**40],
+    {},
+    {"a": [1]},
+    [{}],
+]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_no_field_of_a_wrong_type_gives_a_5xx(fleet, chat):
+    route = "/v1/chat/completions" if chat else "/v1/completions"
+    message = {"role": "user", "content": "hi"}
+    sound = {"model": "tiny", "max_tokens": 1} | (
+        {"messages": [message]} if chat else {"prompt": "hi"}
+    )
+    fields = "model prompt messages tools stop seed n top_k top_p temperature logprobs top_logprobs"
+    fields += " logit_bias cache_salt stream_options chat_template_kwargs add_special_tokens"
+    bodies = [sound | {field: value} for field in fields.split() for value in WRONG]
+    bodies += [sound | {"messages": [message | {f: v}]} for f in message for v in WRONG if chat]
+    for body in bodies:
+        assert fleet.call(route, body, fleet.headers(KEY)).status < 500, body
