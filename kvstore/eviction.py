@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,10 @@ _SAMPLE = 256
 _OWN_SAMPLE = 32
 _VICTIMS_SHARE = 1 / 32
 _HOT_SECONDS = 300.0
+# Worth is a logarithm, so this puts lent blocks below all others and keeps their order.
+_LENT_DISCOUNT = 1000.0
 _ABSENT = -1
+_NO_LIMIT = 1 << 62
 
 
 class Label(NamedTuple):
@@ -44,8 +47,8 @@ class _Owner(list[int]):
 class Evictor:
     """Retired adapters' blocks go first, then those that a peer took over, then the least worth.
 
-    Blocks that were reused in the last five minutes are not taken for an owner who already has
-    more slots than theirs, while there is anything else to take.
+    A block is hot for five minutes after it is reused, here or by a peer. Another owner may take
+    hot blocks only until it has as many slots as theirs does.
     """
 
     def __init__(self, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
@@ -54,14 +57,13 @@ class Evictor:
         self._clock = clock
         self._model = ReuseModel(capacity)
         self.kinds = np.zeros(capacity, np.uint8)
-        self._hot_until = np.full(capacity, -np.inf, np.float32)
+        self.hot_until = np.full(capacity, -np.inf, np.float32)
         self._lent = np.zeros(capacity, np.bool_)
         self._retired: set[str] = set()
         self._owners: dict[str, _Owner] = {}
         self._leaves: list[int] = []
         self._place, self._own_place = (array("i", [_ABSENT]) * capacity for _ in range(2))
         self._retired_leaves: dict[int, None] = {}
-        self._lent_leaves: dict[int, None] = {}
         self._random = np.random.default_rng(0)
 
     def usage(self) -> dict[str, int]:
@@ -91,17 +93,21 @@ class Evictor:
     def asked(self, keys: Sequence[bytes], held: Slots) -> None:
         self.kinds[held] = self._model.ask(keys)[: len(held)]
         self.last_used[held] = self._model.now
-        self._hot_until[held] = self._clock() + _HOT_SECONDS
+        self.warm(held)
         self._lent[held] = False
 
     def written(self, keys: Sequence[bytes], slots: Slots) -> None:
         self.kinds[slots] = self._model.recall(keys)
         self.last_used[slots] = self._model.now
-        self._hot_until[slots] = -np.inf
+        self.hot_until[slots] = -np.inf
         self._lent[slots] = False
 
     def lent(self, slots: Slots) -> None:
+        self.warm(slots)
         self._lent[slots] = True
+
+    def warm(self, slots: Slots) -> None:
+        self.hot_until[slots] = self._clock() + _HOT_SECONDS
 
     def retire(self, adapters: set[str]) -> None:
         self._retired = set(adapters)
@@ -116,8 +122,6 @@ class Evictor:
             leaves.append(slot)
         if label.adapter in self._retired:
             self._retired_leaves[slot] = None
-        if self._lent[slot]:
-            self._lent_leaves[slot] = None
 
     def discard_leaf(self, slot: int) -> None:
         if self._place[slot] == _ABSENT:
@@ -127,43 +131,47 @@ class Evictor:
                 leaves[place[slot]], place[last] = last, place[slot]
             place[slot] = _ABSENT
         self._retired_leaves.pop(slot, None)
-        self._lent_leaves.pop(slot, None)
 
-    def victims(self, owner: str, own_only: bool) -> Iterator[int]:
-        """Leaves to evict for `owner`. The caller discards each before taking the next."""
+    def victims(self, owner: str, own_only: bool, free: Sized) -> Iterator[tuple[int, int]]:
+        """Leaves to evict for `owner`, each with the most blocks to take from there up.
+
+        The caller discards each before taking the next. The `free` slots are about to be its own.
+        """
         while leaves := self._owners.get(owner) if own_only else self._leaves:
-            if not own_only and (first := self._retired_leaves or self._lent_leaves):
-                yield first.popitem()[0]
+            if self._retired_leaves and not own_only:
+                yield self._retired_leaves.popitem()[0], _NO_LIMIT
                 continue
-            for slot in self._least_worth(leaves, owner):
-                if self._place[slot] != _ABSENT:
-                    yield slot
+            ranked, taken = self._rank(leaves, owner), 0
+            for slot in ranked:
+                if self._place[slot] != _ABSENT and (most := self._may_take(slot, owner, free)):
+                    yield slot, most
+                    if (taken := taken + 1) > len(ranked) * _VICTIMS_SHARE:
+                        break
+            if not taken:
+                return
 
     def _lists(self, label: Label) -> tuple[tuple[list[int], "array[int]"], ...]:
         return (self._leaves, self._place), (self._owners[label.owner], self._own_place)
 
-    def _least_worth(self, leaves: list[int], owner: str) -> list[int]:
+    def _may_take(self, slot: int, owner: str, free: Sized) -> int:
+        holder = self.labels[slot].owner
+        if holder == owner or self.hot_until[slot] < self._clock():
+            return _NO_LIMIT
+        return max(self.slots_of(holder) - self.slots_of(owner) - len(free) + 1, 0) // 2
+
+    def _rank(self, leaves: list[int], owner: str) -> list[int]:
+        """Some of these leaves, the least worth first."""
         sample = self._sample(leaves, _SAMPLE)
         if len(leaves) > _SAMPLE and len(self._owners) > 1:
             # An owner with a few long chains would otherwise seldom meet its own.
             sample += self._sample(self._owners.get(owner, []), _OWN_SAMPLE)
         slots = np.array(sample)
         worth = self._model.worth(self.kinds[slots], self.last_used[slots])
-        if self._retired and leaves is not self._leaves:
+        worth -= _LENT_DISCOUNT * self._lent[slots]
+        if self._retired_leaves:
             worth[[slot in self._retired_leaves for slot in sample]] = -np.inf
-        ranked = slots[worth.argsort(kind="stable")].tolist()
-        wanted, now, own = (
-            int(len(ranked) * _VICTIMS_SHARE) + 1,
-            self._clock(),
-            self.slots_of(owner),
-        )
-        chosen: list[int] = []
-        for slot in ranked:
-            if self._hot_until[slot] < now or self.slots_of(self.labels[slot].owner) >= own:
-                chosen.append(slot)
-                if len(chosen) == wanted:
-                    break
-        return chosen or ranked[:1]
+        ranked: list[int] = slots[worth.argsort(kind="stable")].tolist()
+        return ranked
 
     def _sample(self, leaves: list[int], size: int) -> list[int]:
         if len(leaves) <= size:

@@ -95,6 +95,12 @@ class BlockPool:
         self._evictor.lent(held)
         self.release(held)
 
+    def warm(self, keys: Sequence[bytes]) -> None:
+        """These came from a peer, so they have been reused, though not here."""
+        held = self.pin(keys)
+        self._evictor.warm(held)
+        self.release(held)
+
     def pin(self, keys: Sequence[bytes]) -> Slots:
         """The slots of the leading keys that are held."""
         count = self.match(keys)
@@ -242,9 +248,9 @@ class BlockPool:
         if count <= 0:
             return
         evicted: list[bytes] = []
-        for leaf in self._evictor.victims(owner, own_only):
+        for leaf, most in self._evictor.victims(owner, own_only, self._free):
             self._evictor.discard_leaf(leaf)
-            run = self._run_above(leaf, count - len(evicted))
+            run = self._run_above(leaf, min(most, count - len(evicted)))
             evicted += self._forget(run)
             self._give_back(run)
             self._lose_child(self._parent.item(run[-1]))
@@ -257,10 +263,10 @@ class BlockPool:
         """A leaf and the ancestors that are worth no more: of its kind, and not used since."""
         parents, children = self._parent.data, self._children.data
         references, used = self._references.data, self._evictor.last_used.data
-        kinds = self._evictor.kinds.data
+        kinds, hot_until = self._evictor.kinds.data, self._evictor.hot_until.data
         run, slot, limit = [leaf], parents[leaf], used[leaf]
         while len(run) < most and slot != _NO_SLOT:
-            if children[slot] > 1 or references[slot]:
+            if children[slot] > 1 or references[slot] or hot_until[slot] > hot_until[leaf]:
                 break
             if used[slot] > limit or kinds[slot] != kinds[leaf]:
                 break

@@ -19,7 +19,9 @@ _CENSUS = 1 << 13
 # A kind is how often the block was asked for, and how much was new in the last prompt that did.
 _MAX_USES = 6
 _NOVELTY = np.array([1 / 8, 1 / 2, 2])
-_KINDS = (_MAX_USES + 1) * (len(_NOVELTY) + 1)
+# A prompt's last block is a kind apart: the next turn often changes it. It counts as one use.
+_NEW_ENDING = (_MAX_USES + 1) * (len(_NOVELTY) + 1) + 1
+_KINDS = _NEW_ENDING + 1
 # Ages are in sixteenths of the capacity, on a logarithmic scale.
 _UNITS_PER_CAPACITY = 16
 _BUCKETS_PER_DOUBLING = 2
@@ -31,6 +33,9 @@ _MEMORY_UNITS = 2048
 # Evidence, in prompts, that it takes to outweigh the assumption that older means colder.
 _PRIOR_PROMPTS = 4
 _PRIOR_FALL = 2 ** (-1.5 / _BUCKETS_PER_DOUBLING)
+# What a kind does at one age says less of ages further off, and its first instant says nothing.
+_NEARBY = 0.5 ** np.abs(np.subtract.outer(range(_BUCKETS), range(_BUCKETS)))
+_NEARBY[0, 1:] = 0
 
 
 class ReuseModel:
@@ -64,6 +69,8 @@ class ReuseModel:
         kinds: Kinds = (np.minimum(uses + 1, _MAX_USES) + novelty * (_MAX_USES + 1)).astype(
             np.uint8
         )
+        if not uses[-1]:
+            kinds[-1] = _NEW_ENDING
         self._advance(len(keys))
         self._check[places], self._kind[places], self._seen[places] = checks, kinds, self.now
         return kinds
@@ -133,7 +140,7 @@ class ReuseModel:
         for age, (hits, exposure) in enumerate(totals):
             overall[age] = (hits + prior) / (exposure + prior / expected)
             expected = overall[age] * _PRIOR_FALL
-        usual = self._exposure[:, 1:] @ overall[1:]
-        guess = np.outer((self._hits[:, 1:].sum(1) + prior) / (usual + prior), overall)
+        usual = (self._exposure * overall) @ _NEARBY
+        guess = overall * (self._hits @ _NEARBY + prior) / (usual + prior)
         rates: NDArray[np.float64] = (self._hits + prior) / (self._exposure + prior / guess)
         return rates

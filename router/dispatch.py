@@ -14,8 +14,7 @@ from router.policy import Policy, Prediction, R
 from router.queue import FairQueue
 from router.ticket import Ticket, share_block, shared_blocks
 
-MAX_HELD = 256
-"""For each replica that could serve a request."""
+_HELD_PER_REPLICA = 256
 # About a request's way into the engine. Sent sooner, it would lengthen the last step of the one
 # before it, and could no longer give way to a shorter one.
 _LEAD_SECONDS = 0.01
@@ -33,7 +32,7 @@ class Dispatcher(Generic[R]):
     """`advance` is to be called at `wake_at`, and `on_wake_change` says when that has moved."""
 
     def __init__(
-        self, clock: Callable[[], float], max_held: int = MAX_HELD, seed: int | None = None
+        self, clock: Callable[[], float], max_held: int | None = None, seed: int | None = None
     ) -> None:
         self.wake_at = math.inf
         self.on_wake_change: Callable[[], None] = lambda: None
@@ -65,7 +64,7 @@ class Dispatcher(Generic[R]):
         self._price(ticket)
         self._queue.add(ticket)
         self.advance()
-        if ticket.held and len(self._queue) > self._max_held * count:
+        if ticket.held and len(self._queue) > (self._max_held or _HELD_PER_REPLICA * count):
             refused = self._queue.to_refuse(ticket)
             # By then about half of what is held will have gone.
             seconds = sum(held.seconds for held in self._queue) / count / 2

@@ -17,7 +17,7 @@ from kvstore.identity import Identity
 from kvstore.index import Index
 from kvstore.keys import BlockChain
 from router.conversation import Prompt
-from router.dispatch import MAX_HELD, Dispatcher
+from router.dispatch import Dispatcher
 from router.policy import Prediction
 from router.prompts import Prompter
 from router.replica import Replica
@@ -63,10 +63,9 @@ class _Keyed(NamedTuple):
 
 class Placer:
     def __init__(self, index: Index, max_held: int | None = None) -> None:
-        """`max_held` is how many requests may wait here for each replica."""
+        """`max_held` is how many requests may wait here. By default it grows with the fleet."""
         self._index = index
-        limit = MAX_HELD if max_held is None else max_held
-        self._dispatcher: Dispatcher[Replica] = Dispatcher(time.monotonic, limit)
+        self._dispatcher: Dispatcher[Replica] = Dispatcher(time.monotonic, max_held)
         self._dispatcher.on_wake_change = self._set_alarm
         self._alarm: asyncio.TimerHandle | None = None
         # The salt is part of an entry's name, so its speed tells nothing of another's prompts.

@@ -83,6 +83,7 @@ class SharedStore:
         def arrive() -> None:
             del self._fetching[keys[stored]]
             self.save(request, len(keys))
+            self.pool.warm(keys)
             owner.pool.release(leased)
             self.pool.release(kept)
             done(max(self.match(keys) - local, 0))

@@ -60,6 +60,25 @@ def test_one_owners_flood_leaves_anothers_hot_prefixes(repeats, blocks):
     assert pool.usage() == {"quiet": 450, "loud": 550}
 
 
+@pytest.mark.parametrize("reuse", ["touch", "lend", "warm"])
+@pytest.mark.parametrize("blocks", [16, 1024, 5000])
+def test_a_prefix_reused_here_or_by_a_peer_outlasts_prompts_of_any_size(reuse, blocks):
+    pool, hot = BlockPool(1024), unique("hot", 64)
+    pool.insert(hot, Label("quiet"))
+    getattr(pool, reuse)(hot)
+    for number in range(10_000 // blocks):
+        pool.insert(unique(number, blocks), Label("loud"))
+    assert pool.usage() == {"quiet": 64, "loud": 960}
+
+
+def test_a_newcomer_gets_an_equal_share_of_a_pool_that_is_all_hot():
+    pool = BlockPool(100)
+    for _ in range(2):
+        pool.insert(unique("hot", 100), Label("first"))
+    pool.insert(unique("new", 100), Label("second"))
+    assert pool.usage() == {"first": 50, "second": 50}
+
+
 def test_an_owner_who_has_left_does_not_keep_its_room():
     now = 0.0
     pool = BlockPool(8, clock=lambda: now)
@@ -136,7 +155,8 @@ class PoolMachine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.pool = BlockPool(12)
+        self.now = 0.0
+        self.pool = BlockPool(12, clock=lambda: self.now)
         self.pool.quotas["capped"] = QUOTA
         self.memory, self.index, self.readers, self.writers = {}, set(), [], []
         self.pool.on_change = lambda keys, held: (
@@ -208,6 +228,7 @@ class PoolMachine(RuleBasedStateMachine):
     def teardown(self):
         for slots, *_ in self.readers + self.writers:
             self.pool.release(slots)
+        self.now += 3600
         assert len(self.pool.reserve(self.pool.capacity)) == self.pool.capacity
 
 
