@@ -1,5 +1,6 @@
 """Starting a whole fleet: Redis, Ray, the replicas and a router."""
 
+import asyncio
 import contextlib
 import dataclasses
 import logging
@@ -7,6 +8,7 @@ import secrets
 import time
 from argparse import Namespace
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from kvmesh.parts import router_listener, router_settings, worker_settings
 from kvmesh.private_ray import private_ray
@@ -18,7 +20,8 @@ from kvstore.checkpoint import locate_model
 from kvstore.errors import KVMeshError
 from kvstore.network import LOOPBACK
 from kvstore.redis_client import answers
-from router.app import running_router
+from router.app import Router, running_router
+from router.control.state import MIRROR_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ async def running_fleet(settings: Namespace) -> AsyncIterator[str]:
         stack.push_async_callback(replicas.stop)
         routing = dataclasses.replace(routing, roll_weights=replicas.roll)
         router = await stack.enter_async_context(running_router(routing, listener))
+        await _take_control(router, routing.state_dir)
         await with_progress(
             f"Loading {settings.model} on {settings.replicas} replica(s)", replicas.start()
         )
@@ -53,3 +57,15 @@ async def running_fleet(settings: Namespace) -> AsyncIterator[str]:
         await stack.enter_async_context(http.serving(router.app, listener, routing.tls))
         log.info("Ready in %.0f s", time.monotonic() - started)
         yield router.url
+
+
+async def _take_control(router: Router, state_dir: Path) -> None:
+    """Following another fleet's controller would pass this fleet's admin calls to that one."""
+    deadline = time.monotonic() + MIRROR_SECONDS + 2  # A dead controller's claim has to expire.
+    while not router.seat.controller:
+        if time.monotonic() > deadline:
+            raise KVMeshError(
+                f"Another fleet uses this Redis or {state_dir}: give this one its own --redis "
+                "and --state-dir, or join that one with `kvmesh worker`."
+            )
+        await asyncio.sleep(0.1)

@@ -5,6 +5,7 @@ then sent through the engine under a salt that was never used, which bypasses ev
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import random
@@ -131,9 +132,10 @@ class Verifier:
             if served.blocks:
                 checks.append((self._head(sample, served.blocks), served))
         for sample, served in checks:
-            verdict.checks += 1
-            if mismatch := await self._check(sample, served):
-                verdict.mismatches.append(mismatch)
+            with contextlib.suppress(EngineRefusedError):
+                if mismatch := await self._check(sample, served):
+                    verdict.mismatches.append(mismatch)
+                verdict.checks += 1
         return verdict
 
     def _is_busy(self) -> bool:
@@ -169,8 +171,12 @@ class Verifier:
             noise = "verification_noise_percent"
             self._counters[noise] = max(self._counters[noise], math.ceil(100 * worst))
             return None
+        # The recomputation may be the wrong side. If so, this replica's probe has changed too.
+        probe, source = self._ranks.arenas.probe, served.source
+        if probe and excess(probe, (await self._recompute(self._probe)).sketch) > 1:
+            source = self._replica
         mismatch = Mismatch(
-            source=served.source,
+            source=source,
             key_prefix=BlockChain(sample.identity, sample.tokens).keys[0][:8].hex(),
             identity=msgspec.json.encode(sample.identity).decode(),
             excess=min(worst, 1e30),

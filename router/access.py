@@ -50,7 +50,7 @@ class Access:
         elif not self._is_open:
             raise ApiError(403, "With tenants, start the router with KVMESH_ADMIN_KEY to use this.")
         # A browser sends Origin across sites, and a rebound DNS name shows in Host.
-        elif "Origin" in call.headers or not is_loopback(call.url.host or ""):
+        elif "Origin" in call.headers or not is_loopback(_host(call)):
             raise ApiError(403, "Without KVMESH_ADMIN_KEY, only local programs may use this.")
 
     def _is_admin_key(self, key: bytes) -> bool:
@@ -65,3 +65,10 @@ class Access:
 
 def _header(call: web.Request, name: str) -> bytes:
     return call.headers.get(name, "").strip().encode(errors="replace")
+
+
+def _host(call: web.Request) -> str:
+    try:
+        return call.url.host or ""
+    except ValueError:
+        return ""

@@ -54,12 +54,16 @@ class Fleet:
 
     async def call(self, replica: Replica, method: str, request: object, seconds: float) -> Any:
         """A gRPC call. Raises AioRpcError, also for a replica that has left."""
-        if not (caller := self._callers.get(replica.card.incarnation)):
-            nothing = grpc.aio.Metadata()
-            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it has left")
-        return await getattr(caller.stub, method)(
-            request, metadata=caller.metadata, timeout=seconds
-        )
+        if caller := self._callers.get(replica.card.incarnation):
+            try:
+                call = getattr(caller.stub, method)
+                return await call(request, metadata=caller.metadata, timeout=seconds)
+            except asyncio.CancelledError:
+                # Closing a channel cancels its calls, which is not the caller's cancellation.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+        nothing = grpc.aio.Metadata()
+        raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it has left")
 
     @contextlib.asynccontextmanager
     async def while_alive(self, replica: Replica) -> AsyncIterator[None]:

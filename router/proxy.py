@@ -139,8 +139,10 @@ class Proxy:
     ) -> web.StreamResponse | None:
         headers, rename = {REQUEST_HEADER: record.id, REPLICA_HEADER: replica.id}, None
         if query.adapter:
-            if not await self._seat.deliver(replica, query.adapter):
-                log.warning("Replica %s lacks adapter %s", replica.id, query.adapter)
+            try:
+                await self._seat.deliver(replica, query.adapter)
+            except ApiError as error:
+                record.failure = f"it cannot load the adapter. {error}"
                 return None
             headers[ADAPTER_HEADER] = query.adapter
             rename = Rename.of(staged_name(query.adapter), record.model)
@@ -162,7 +164,8 @@ class Proxy:
         known = self._fleet.replicas()
         ready = ", ".join(replica.id for replica in known if replica.ready)
         if record.replica:
-            return ApiError(503, f"Replica {record.replica} failed, and no other can take over.")
+            cause = record.failure or "it gave no answer."
+            return ApiError(503, f"No replica can take over from {record.replica}: {cause}")
         if target.pin is not None and target.pin not in (replica.id for replica in known):
             return ApiError(404, f"No replica is named {target.pin[:200]!r}. Ready: {ready}.")
         return ApiError(503, "No replica is ready.")

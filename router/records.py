@@ -21,6 +21,8 @@ class Record(msgspec.Struct, kw_only=True):
     replica: str | None = None
     status: int | None = None
     attempts: int = 0
+    failure: str | None = None
+    """Why an attempt failed, where that is known."""
     prompt_tokens: int = 0
     local_tokens: int = 0
     peer_tokens: int = 0

@@ -1,7 +1,6 @@
 """Passing an engine's answer on to the client, as it comes."""
 
 import contextlib
-import logging
 import time
 from typing import NamedTuple
 
@@ -12,8 +11,6 @@ from aiohttp import web
 from kvstore import http
 from kvstore.http import ApiError
 from router.records import Record
-
-log = logging.getLogger(__name__)
 
 
 class Rename(NamedTuple):
@@ -50,7 +47,7 @@ class Relay:
             "Content-Type": answer.headers.get("Content-Type", "application/json")
         }
         if answer.status >= 500 and answer.status != 501:
-            log.warning("Replica %s answered HTTP %d", record.replica, answer.status)
+            record.failure = f"its engine answered HTTP {answer.status}."
             return None
         if answer.content_type != http.EVENT_STREAM:
             whole = await answer.read()

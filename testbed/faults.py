@@ -26,7 +26,7 @@ def with_faults(environment, folder, *faults):
 
 
 def signal_at_read(trigger):
-    """Once the file `trigger` holds "during|after SIGNAL PID...", the next read sends that signal."""
+    """Once the file `trigger` holds "during|after SIGNAL PID...", the next read sends it."""
     return f"""
 import os
 from kvstore.arena import Arena

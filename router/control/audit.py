@@ -10,6 +10,7 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 from kvstore.adapters import staged_name
+from kvstore.http import ApiError
 from kvstore.rpc import reason_of
 from kvstore.stubs.kvmesh_pb2 import Empty
 from router.access import ADMIN_TENANT
@@ -61,8 +62,6 @@ async def audit(
 async def _ask(
     seat: Seat, session: aiohttp.ClientSession, replica: Replica, version: str, name: str, salt: str
 ) -> Answer | None:
-    if version and not await seat.deliver(replica, version):
-        return None
     length = max(_BLOCKS * replica.identity.block_size, _LEAST_TOKENS) + 1
     length = min(length, replica.description.max_model_len - 1)
     body = {
@@ -74,10 +73,12 @@ async def _ask(
         "cache_salt": salt,
     }
     try:
+        if version:
+            await seat.deliver(replica, version)
         url = f"{replica.description.url}/v1/completions"
         async with session.post(url, json=body, raise_for_status=True) as response:
             answer = await response.json()
-    except aiohttp.ClientError:
+    except (aiohttp.ClientError, ApiError):
         return None
     cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     return Answer(name, cached / length, answer["choices"][0]["logprobs"]["top_logprobs"][0])

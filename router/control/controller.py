@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import grpc
 
 from kvstore.adapters import locate_adapter
+from kvstore.errors import KVMeshError
 from kvstore.http import ApiError
 from kvstore.tasks import Pulse, run_to_end, wait_for
 from router.control.delivery import Delivery
@@ -41,6 +42,8 @@ class Controller:
         self._state, self._mirror, self._url = state, mirror, url
         self._fleet, self._in_use = fleet, in_use
         self._changed = Pulse()
+        self._working: set[str] = set()
+        """Adapter versions that fitted the weights before a replica was replaced."""
         self._writing, self._mirroring = asyncio.Lock(), asyncio.Lock()
         # Held from staging an adapter until the record names it, so that no sweep removes it.
         self._files = asyncio.Lock()
@@ -98,7 +101,14 @@ class Controller:
             await self.delivery.remove_all_but(self.record.versions() | running)
 
     async def drain(self, replica: str | None) -> None:
-        """Send no more requests to this replica, and wait for those that it has."""
+        """Send no more requests to this replica, and wait for those that it has.
+
+        With None, the one that was draining serves again, unless it refuses an adapter.
+        """
+        if replica is None:
+            await self._check_adapters_fit(self.record.draining)
+        else:
+            self._working.update(v for ready in self._ready() for v in ready.status.adapters)
         async with self.change() as record:
             record.draining = replica
         while replica in self._in_use or replica in self.followers.in_use(leased_only=True):
@@ -120,6 +130,14 @@ class Controller:
                 record.unshared_replicas[mismatch.source] = reason
                 log.error("%s stops sharing: %s, %s", mismatch.source, reason, mismatch.identity)
 
+    async def _check_adapters_fit(self, name: str | None) -> None:
+        for replica in (replica for replica in self._ready() if replica.id == name):
+            for adapter_name, adapter in self.record.adapters.items():
+                if adapter.version in self._working:
+                    error = await self.delivery.put(replica, adapter.version)
+                    if error and error.status < 500:
+                        raise KVMeshError(f"Adapter {adapter_name!r} does not fit: {error}")
+
     async def _commit(self, draft: ControlRecord) -> None:
         await asyncio.to_thread(self._state.write, draft)
         self.record = draft
@@ -137,8 +155,8 @@ class Controller:
             for chore in chores:
                 try:
                     await chore()
-                except OSError as error:
-                    log.error("Cannot write to the state directory: %s", error)
+                except Exception:  # Upkeep must outlive any one failure, such as a full disk.
+                    log.exception("The controller's upkeep failed")
             await asyncio.sleep(_UPKEEP_SECONDS)
 
     async def _configure_replicas(self) -> None:

@@ -74,16 +74,18 @@ class Seat:
             if not self._in_use[name]:
                 del self._in_use[name]
 
-    async def deliver(self, replica: Replica, version: str) -> bool:
-        """Whether the replica has this adapter version, after sending it if need be."""
+    async def deliver(self, replica: Replica, version: str) -> None:
+        """Send the replica this adapter version if it lacks it. Raises ApiError with the reason."""
         if version in replica.status.adapters:
-            return True
+            return
         if self.controller:
-            return await self.controller.delivery.put(replica, version) is None
+            if error := await self.controller.delivery.put(replica, version):
+                raise error
+            return
         wanted = msgspec.json.encode(Wanted(replica.card.incarnation, version))
-        with contextlib.suppress(ApiError):
-            return (await self.ask_controller("POST", DELIVER_ROUTE, wanted))[0] == 200
-        return False
+        status, body = await self.ask_controller("POST", DELIVER_ROUTE, wanted)
+        if status != 200:
+            raise ApiError(status, msgspec.json.decode(body)["error"]["message"])
 
     async def ask_controller(self, method: str, path: str, body: bytes) -> tuple[int, bytes]:
         headers = {"Authorization": f"Bearer {self._settings.admin_key}"}

@@ -15,7 +15,7 @@ from kvstore.redis_client import connect
 from router.control.record import FORMAT, ControlRecord
 
 _MIRROR_KEY = "kvmesh:control"
-_MIRROR_SECONDS = 10
+MIRROR_SECONDS = 10
 _REDIS_SECONDS = 1.0
 # Writes unless a controller of an older lineage has. A value starts with its lineage.
 _CLAIM = """
@@ -97,7 +97,7 @@ class Mirror:
 
     async def claim(self, mirrored: Mirrored) -> bool:
         """False only if Redis shows that another controller comes first."""
-        arguments = mirrored.record.lineage, msgspec.json.encode(mirrored), _MIRROR_SECONDS
+        arguments = mirrored.record.lineage, msgspec.json.encode(mirrored), MIRROR_SECONDS
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(_REDIS_SECONDS):
                 return bool(await self._redis.eval(_CLAIM, 1, _MIRROR_KEY, *arguments))

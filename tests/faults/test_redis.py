@@ -83,12 +83,15 @@ def full_of_junk(fleet, client):
 def test_serving_goes_on_and_nothing_goes_backwards(fleet, traffic, adapters, wait_sharing, fault):
     key = fleet.admin("/admin/keys", {"tenant": "acme"}).body
     fleet.load_adapter("sql", adapters[0])
-    with Redis.from_url(fleet.redis.url) as client, traffic.flowing(fleet, **ADMIN):
-        with fault(fleet, client):
-            version = fleet.load_adapter("sql", adapters[1])
-            assert fleet.admin("/admin/keys/revoke", {"id": key["id"]}).status == 200
-            goal = traffic.answered + 10
-            wait_until(lambda: traffic.answered > goal)
+    with (
+        Redis.from_url(fleet.redis.url) as client,
+        traffic.flowing(fleet, **ADMIN),
+        fault(fleet, client),
+    ):
+        version = fleet.load_adapter("sql", adapters[1])
+        assert fleet.admin("/admin/keys/revoke", {"id": key["id"]}).status == 200
+        goal = traffic.answered + 10
+        wait_until(lambda: traffic.answered > goal)
     wait_sharing(fleet, seconds=RECOVERY_SECONDS, **ADMIN)
     assert fleet.complete("hi", model="sql", **ADMIN).record["adapter"] == version
     assert fleet.call("/v1/models", headers=fleet.headers(key["key"])).status == 401
@@ -100,7 +103,8 @@ def test_sharing_comes_back_after_sentinel_fails_over(
 ):
     first, port = free_port(), free_port()
     (config := tmp_path / "sentinel.conf").write_text(
-        f"bind 127.0.0.1\nport {port}\nrequirepass word\nsentinel monitor cache 127.0.0.1 {first} 1\n"
+        f"bind 127.0.0.1\nport {port}\nrequirepass word\n"
+        f"sentinel monitor cache 127.0.0.1 {first} 1\n"
         "sentinel auth-pass cache word\nsentinel down-after-milliseconds cache 500\n"
     )
     with Fleet() as fleet:

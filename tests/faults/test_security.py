@@ -29,7 +29,8 @@ SECRETS = {"KVMESH_ADMIN_KEY": "admin-s3cret", "KVMESH_CLUSTER_SECRET": "cluster
 def fleet(tiny_model, flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("secure")
     cert, key, config, log = (folder / name for name in ("cert.pem", "key.pem", "toml", "log"))
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=kvmesh -addext subjectAltName=IP:127.0.0.1"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=kvmesh"
+    make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
     config.write_text(
         f'tls_cert = "{cert}"\ntls_key = "{key}"\n[tenants.acme]\napi_keys = ["{KEY}"]'

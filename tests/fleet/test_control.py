@@ -45,7 +45,11 @@ def test_local_and_off_caches_neither_fetch_nor_lend(fleet, new_prompt):
 def test_without_an_admin_key_a_web_page_cannot_administer():
     with Fleet().start_router() as fleet:
         fleet.wait_ready([])
-        for headers in ({"Origin": "https://example.com"}, {"Host": "rebound.example.com"}):
+        for headers in (
+            {"Origin": "https://example.com"},
+            {"Host": "rebound.example.com"},
+            {"Host": "a:b"},
+        ):
             assert fleet.call("/admin/purge", {}, headers).status == 403
         assert fleet.call("/admin/purge", {}).status == 200
         assert "KVMESH_ADMIN_KEY" in fleet.command("key", "add", "acme", status=1)
@@ -73,6 +77,21 @@ def test_a_router_cut_off_during_an_update_never_serves_the_old_version(fleet, s
         fleet.processes["router"].send_signal(signal.SIGCONT)
     served = wait_until(lambda: (reply := ask(second, "sql")).status == 200 and reply)
     assert served.headers["x-kvmesh-adapter"] == version
+
+
+def test_a_worker_cut_off_during_changes_catches_up_when_it_returns(fleet, adapters):
+    fleet.load_adapter("sql", adapters[0][0])
+    fleet.signal("local", signal.SIGSTOP)
+    try:
+        version = fleet.load_adapter("new", adapters[1][0])
+        assert fleet.admin("/admin/sharing", {"on": False}).status == 200
+    finally:
+        fleet.signal("local", signal.SIGCONT)
+    wait_until(
+        lambda: (back := fleet.replicas().get("local", {})).get("ready") and back["not_sharing"]
+    )
+    assert fleet.complete("hi", "local", model="new").record["adapter"] == version
+    fleet.admin("/admin/sharing", {"on": True})
 
 
 def test_the_record_survives_losing_redis_the_router_and_the_workers(

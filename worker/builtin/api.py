@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from collections.abc import AsyncGenerator
 from pathlib import Path
@@ -25,6 +26,7 @@ from worker.builtin.requests import (
 from worker.builtin.responses import ChatFormat, CompletionFormat, Delta, Usage
 from worker.builtin.text import Codec, TextStream
 
+log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Request)
 
 
@@ -149,6 +151,9 @@ class Api:
                             break
             except EngineError as error:
                 ready.put_nowait(error)
+            except Exception:  # Or the client would wait for ever.
+                log.exception("A choice failed")
+                ready.put_nowait(EngineError("The answer could not be made."))
 
         tasks = [asyncio.create_task(choose(index)) for index in range(len(prompts) * n)]
         try:

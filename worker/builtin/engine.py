@@ -206,7 +206,7 @@ class Engine:
             step: Step = await asyncio.get_running_loop().run_in_executor(
                 self._compute, self._runner.step, list(batch.values()), samplers
             )
-        except RuntimeError as error:  # How torch reports running out of memory, among others.
+        except Exception as error:  # One failed step, out of memory say, must not end the engine.
             log.exception("A step failed")
             for sequence in batch:
                 self._fail(sequence, f"The model failed: {error}")

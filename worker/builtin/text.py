@@ -77,14 +77,18 @@ class TextStream:
     def __init__(self, codec: Codec, prompt: list[int], stops: list[str]) -> None:
         self._backend, self._stops = codec.backend, stops
         # How a token is spelt, with a leading space or not, depends on those before it.
-        self._decoder = DecodeStream(prompt[-_DECODE_CONTEXT:], skip_special_tokens=True)
+        context = prompt[-_DECODE_CONTEXT:]
+        # The decoder would hold back an unfinished character, and then give it out as answer.
+        while self._backend.decode(context).endswith("\ufffd"):
+            context.pop()
+        self._decoder = DecodeStream(context, skip_special_tokens=True)
         self._held = ""
         self.stopped = False
 
     def add(self, token: int | None, last: bool) -> str:
         text = self._held
         if token is not None:
-            text += self._decoder.step(self._backend, token) or ""
+            text += self._decode(token)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
@@ -95,3 +99,11 @@ class TextStream:
         )
         self._held = text[safe:]
         return text[:safe]
+
+    def _decode(self, token: int) -> str:
+        try:
+            return self._decoder.step(self._backend, token) or ""
+        # Stray bytes can change text that it has given out, and it raises a bare Exception.
+        except Exception:  # noqa: BLE001
+            self._decoder = DecodeStream(skip_special_tokens=True)
+            return self._decoder.step(self._backend, token) or ""
