@@ -24,6 +24,8 @@ _ENGINE_FLAGS = [
     "max_model_len",
     "host_cache",
     "device_cache",
+    "disk_dir",
+    "disk_cache",
     "threads",
     "verify_share",
 ]

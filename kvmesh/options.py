@@ -93,6 +93,8 @@ OPTIONS = {
     "max_model_len": Option("the most tokens in a request", None, whole_number(2, 1 << 30)),
     "host_cache": Option("each replica's host tier, such as 4GiB", None, size),
     "device_cache": Option("each replica's device tier, such as 4GiB", None, size),
+    "disk_dir": Option("a folder for the disk tier; replicas may share it"),
+    "disk_cache": Option("each replica's disk tier, such as 100GiB", None, size),
     "threads": Option("compute threads for each replica", None, whole_number(1, 4096)),
     "gpu_share": Option("the part of its GPU's memory that this replica may use", 1.0, share),
     "verify_share": Option("the part of prefill work that checking hits may add", 0.01, share),

@@ -64,6 +64,9 @@ def worker_settings(settings: Namespace, replica: str) -> WorkerSettings:
             secret=settings.cluster_secret,
             host_bytes=settings.host_cache,
             device_bytes=settings.device_cache,
+            # Ray's actors have another current folder.
+            disk_dir=settings.disk_dir and str(Path(settings.disk_dir).expanduser().absolute()),
+            disk_bytes=settings.disk_cache,
             verify_share=settings.verify_share,
         ),
     )

@@ -1,4 +1,5 @@
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from kvmesh.client import show
@@ -13,12 +14,7 @@ def status(settings: Namespace) -> None:
 
 def _as_text(fleet: dict[str, Any]) -> str:
     replicas, savings = fleet["replicas"], fleet["savings"]
-    notes = [f"{r['id']} is not sharing: {r['not_sharing']}." for r in replicas if r["not_sharing"]]
-    notes += [
-        f"{r['id']} has found {count} wrong hit(s) by recomputing: see its log."
-        for r in replicas
-        if (count := r["counters"].get("verification_mismatches"))
-    ]
+    notes = [f"{replica['id']} {note}." for replica in replicas for note in _troubles(replica)]
     if tenants := fleet["sharing"]["off_for_tenants"]:
         notes.append(f"Sharing is off for: {', '.join(tenants)}.")
     if not fleet["redis"]:
@@ -34,6 +30,17 @@ def _as_text(fleet: dict[str, Any]) -> str:
     return "\n".join([table(_HEADER, [_row(replica) for replica in replicas]), "", *notes]).rstrip()
 
 
+def _troubles(replica: dict[str, Any]) -> Iterator[str]:
+    if reason := replica["not_sharing"]:
+        yield f"is not sharing: {reason}"
+    if count := replica["counters"].get("verification_mismatches"):
+        yield f"has found {count} wrong hit(s) by recomputing: see its log"
+    if reason := replica["slow_transport"]:
+        yield f"has a slow transport: {reason}. See docs/tiers.md"
+    if replica["counters"].get("disk_write_failures"):
+        yield "has failed to write to its disk tier: see its log"
+
+
 def _row(replica: dict[str, Any]) -> list[object]:
     blocks = replica["blocks"]
     return [
@@ -44,6 +51,6 @@ def _row(replica: dict[str, Any]) -> list[object]:
         replica["identity"]["weights"][:8],
         replica["device"],
         f"{blocks['capacity'] - blocks['free']} of {blocks['capacity']}",
-        replica["peers"],
+        ", ".join(f"{count} by {how}" for how, count in replica["transports"].items()) or 0,
         f"{replica['queue_ms']:.0f} ms",
     ]

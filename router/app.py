@@ -110,6 +110,8 @@ class Router:
                     | {
                         "adapters": sorted(replica.status.adapters),
                         "resident_adapters": list(replica.status.resident_adapters),
+                        "transports": dict(replica.status.transports),
+                        "slow_transport": replica.status.slow_transport or None,
                         "not_sharing": replica.status.not_sharing or None,
                     }
                     for replica in self.fleet.replicas()

@@ -148,7 +148,7 @@ class Engine:
 
     async def _restore(self, sequence: _Sequence) -> None:
         progress, started = sequence.progress, time.monotonic()
-        prefix = await self._store.restore(sequence.chain)
+        prefix = await self._store.restore(sequence.chain, pages=sequence.pages)
         with prefix.pinned:
             blocks = prefix.blocks if await self._store.load(prefix, sequence.pages) else 0
         sequence.saved_blocks, progress.computed = blocks, blocks * BLOCK_SIZE
