@@ -17,13 +17,14 @@ from redis.exceptions import RedisError
 
 from kvstore.errors import KVMeshError
 from kvstore.keys import KEY_BYTES
+from kvstore.script_line import ScriptLine
 from kvstore.stubs.kvmesh_pb2 import Card
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
 _LIFETIME_MS = 6000
-_LOOKUP_SECONDS = 0.08
+_WITHDRAW_SECONDS = 0.25
 _BACKGROUND_SECONDS = 2.0
 # A false match costs one refused lease, since owners compare full keys.
 _HINT_BYTES = 8
@@ -74,7 +75,8 @@ class IndexUnavailableError(Exception):
 
 
 class Index:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patience: float = 0.06) -> None:
+        """`patience` is the longest that a lookup keeps its caller waiting, in seconds."""
         try:
             # With a timeout of its own it uses `wait_for`, which on Python 3.11 can swallow a
             # cancellation.
@@ -82,7 +84,8 @@ class Index:
         except ValueError:
             raise KVMeshError("The Redis URL must look like redis://HOST:PORT.") from None
         self._members = self._redis.register_script(_MEMBERS_SCRIPT)
-        self._lookup = self._redis.register_script(_LOOKUP_SCRIPT)
+        self._lookups = ScriptLine(self._redis.connection_pool, _LOOKUP_SCRIPT, self._lost)
+        self._patience = patience
         self.available = True
 
     async def lookup(self, keys: Sequence[bytes], cards: Iterable[Card]) -> dict[str, int]:
@@ -95,18 +98,19 @@ class Index:
     ) -> dict[str, dict[str, int]]:
         """How many each incarnation holds on each tier, in one round trip.
 
-        Empty if Redis does not answer, and empty at once until it answers a heartbeat again.
+        Empty if Redis is slow to answer. If it has stopped answering, empty at once until it
+        answers a heartbeat again.
         """
         places = [(card.incarnation, tier) for card in cards for tier in card.tiers]
         held: dict[str, dict[str, int]] = {}
         if not (self.available and keys and places):
             return held
         hints = np.frombuffer(b"".join(keys), np.uint64)[:: KEY_BYTES // _HINT_BYTES].tobytes()
-        with contextlib.suppress(IndexUnavailableError):
-            async with self._within(_LOOKUP_SECONDS):
-                lengths = await self._lookup([_set_name(*place) for place in places], [hints])
-            for (incarnation, tier), length in zip(places, lengths, strict=True):
-                held.setdefault(incarnation, {})[tier] = length
+        lengths = await self._lookups.call(
+            [_set_name(*place) for place in places], hints, self._patience
+        )
+        for (incarnation, tier), length in zip(places, lengths or (), strict=False):
+            held.setdefault(incarnation, {})[tier] = length
         return held
 
     async def members(self, heartbeat: Card | None = None) -> list[Card]:
@@ -146,14 +150,20 @@ class Index:
 
     async def withdraw(self, card: Card) -> None:
         with contextlib.suppress(IndexUnavailableError):
-            async with self._within(_LOOKUP_SECONDS), self._redis.pipeline() as batch:
+            async with self._within(_WITHDRAW_SECONDS), self._redis.pipeline() as batch:
                 batch.zrem(_MEMBERS, card.SerializeToString())
                 for tier in card.tiers:
                     batch.unlink(_set_name(card.incarnation, tier))
                 await batch.execute()
 
     async def close(self) -> None:
+        await self._lookups.close()
         await self._redis.aclose()
+
+    def _lost(self, reason: str) -> None:
+        if self.available:
+            log.warning("Redis is unavailable, so only local caches serve: %s", reason)
+        self.available = False
 
     @contextlib.asynccontextmanager
     async def _within(self, seconds: float) -> AsyncIterator[None]:
@@ -161,10 +171,7 @@ class Index:
             async with asyncio.timeout(seconds):
                 yield
         except (RedisError, OSError) as error:
-            if self.available:
-                reason = str(error) or f"no answer in {seconds} s"
-                log.warning("Redis is unavailable, so only local caches serve: %s", reason)
-            self.available = False
+            self._lost(str(error) or f"no answer in {seconds} s")
             raise IndexUnavailableError from error
 
 

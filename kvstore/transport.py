@@ -1,6 +1,7 @@
 """One NIXL agent: it exposes a rank's tiers, and reads its peers'."""
 
 import contextlib
+import ctypes
 import os
 import threading
 import time
@@ -33,6 +34,10 @@ class Transport:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "1m")
         os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "1m")
+        # A host's RDMA drivers bring in the system's libnl. If that is loaded after the copy in
+        # NIXL's wheel, the process crashes as it exits.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libnl-route-3.so.200")
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = 100_000  # Sleep until there is an event; by default the thread spins.

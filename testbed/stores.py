@@ -54,11 +54,12 @@ class Node:
         ranks=1,
         device="cpu",
         block_bytes=4096,
+        layers=2,
         pages=128,
         identity=IDENTITY,
         **settings,
     ):
-        shape = (2, pages, block_bytes // 2)
+        shape = (layers, pages, block_bytes // layers)
         self.kv = [
             torch.zeros(shape, dtype=torch.uint8, device=device).transpose(0, 1)
             for _ in range(ranks)
@@ -68,7 +69,7 @@ class Node:
                 Pages([kv]),
                 host_bytes=host_blocks * block_bytes,
                 device_bytes=device_blocks * block_bytes,
-                host="127.0.0.1",
+                host=settings.get("host", "127.0.0.1"),
                 rank=rank,
             )
             for rank, kv in enumerate(self.kv)

@@ -273,3 +273,24 @@ async def test_a_fallback_to_tcp_is_reported(mesh, monkeypatch, allowed, found):
     status = reader.store.status()
     assert status.transports == {found: 1}
     assert ("from owner by TCP" in status.slow_transport) == (found == "tcp")
+
+
+async def test_a_slow_answer_is_not_an_outage_and_a_lost_script_is_not_a_miss(index, redis):
+    keys, cards = chain_of(4).keys, [Card(incarnation="a", tiers=["host"])]
+    await index.update(cards[0], "host", 1, dict.fromkeys(keys, True), fresh=True)
+
+    async def answers():
+        return await index.lookup(keys, cards) == {"a": 4}
+
+    redis.process.send_signal(signal.SIGSTOP)
+    assert await index.lookup(keys, cards) == {}
+    redis.process.send_signal(signal.SIGCONT)
+    await eventually(answers)
+    with Redis.from_url(redis.url) as client:
+        client.script_flush()
+    await eventually(answers)
+    found = await asyncio.gather(*(index.lookup(keys[n:], cards) for n in range(4)))
+    assert [held["a"] for held in found] == [4, 3, 2, 1]
+    redis.process.send_signal(signal.SIGSTOP)
+    await index.lookup(keys, cards)
+    await eventually(lambda: not index.available)
