@@ -11,7 +11,7 @@ import torch
 
 from kvstore import memory
 from kvstore.checksums import checksummer
-from kvstore.copies import Pages, copy_rows
+from kvstore.copies import Pages, adjacent_runs, copy_rows
 from kvstore.disk_files import PartFile
 from kvstore.errors import KVMeshError
 from kvstore.links import tcp_bytes_received
@@ -22,10 +22,9 @@ from kvstore.stubs.kvmesh_pb2 import Job, Outcome
 from kvstore.transport import Transport, TransportError
 
 # On a CPU, a chunk is checksummed while it is still in cache. On a GPU, launches cost more.
-_CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
-# A read from a frozen peer or disk keeps its thread, so reads never share threads with copies.
-_READ_THREADS = 32
-_COPY_THREADS = 2
+_CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
+# A job that waits for a frozen peer or disk keeps its thread, so each kind has its own.
+_THREADS = {"copy": 2, "read": 32, "disk": 8, "other": 4}
 
 
 class Arena:
@@ -44,6 +43,7 @@ class Arena:
         """`layers` are the same memory as `pages`, as numbers. Verification reads them."""
         self._pages, self._rank, self._layers = pages, rank, layers
         self._on_gpu = pages.device.type == "cuda"
+        self.stages_host = self._on_gpu
         size = pages.block_bytes
         if host_bytes < size:
             raise KVMeshError(f"--host-cache must hold at least one block of {size} bytes.")
@@ -60,17 +60,20 @@ class Arena:
             torch.cuda.synchronize(pages.device)
         self._transport = Transport(self.tiers, size, host)
         self.info = self._transport.info
-        self._copies = ThreadPoolExecutor(_COPY_THREADS, "kvmesh-copy", self._start_thread)
-        self._reads = ThreadPoolExecutor(_READ_THREADS, "kvmesh-read", self._start_thread)
+        self._threads = {
+            kind: ThreadPoolExecutor(count, f"kvmesh-{kind}", self._start_thread)
+            for kind, count in _THREADS.items()
+        }
 
     async def run(self, job: Job) -> Outcome:
-        threads = self._copies if job.HasField("copy") else self._reads
+        kind = "disk" if job.read.folder or job.write.folder else job.WhichOneof("kind")
+        threads = self._threads.get(kind, self._threads["other"])
         return await asyncio.get_running_loop().run_in_executor(threads, self._execute, job)
 
     def close(self) -> None:
         self._transport.interrupt()
-        self._copies.shutdown()
-        self._reads.shutdown()
+        for threads in self._threads.values():
+            threads.shutdown()
         self._transport.close()
         if self._on_gpu:
             memory.unpin(self.tiers[HOST])
@@ -120,6 +123,9 @@ class Arena:
         if ENGINE not in (source, target):
             copy_rows(self.tiers[source], rows, self.tiers[target], places)
             return
+        if self.stages_host and HOST in (source, target):
+            self._copy_staged(source == ENGINE, rows, places, checksums)
+            return
         saving = source == ENGINE
         for chunk in _chunks(len(rows), self._chunk if saving else len(rows)):
             for part, place in zip(self._parts[source], self._parts[target], strict=True):
@@ -127,6 +133,30 @@ class Arena:
             if saving:
                 self._synchronize()
                 checksums.append(self._checksum(self.tiers[target], places[chunk]))
+
+    def _copy_staged(
+        self, saving: bool, rows: Slots, places: Slots, checksums: list[np.ndarray]
+    ) -> None:
+        """Whole blocks cross the bus, one DMA for each run of slots, and are split on the GPU."""
+        host, engine = self.tiers[HOST], self._parts[ENGINE]
+        pages, slots = (rows, places) if saving else (places, rows)
+        shape = (min(len(slots), self._chunk), host.shape[1])
+        staging = torch.zeros(shape, dtype=torch.uint8, device=self._pages.device)
+        parts = list(zip(engine, self._pages.like_parts(staging), strict=True))
+        # Once, as a copy from unpinned memory would wait for the stream at each chunk.
+        index = torch.tensor(pages, device=staging.device)
+        for chunk in _chunks(len(slots), self._chunk):
+            count, taken = chunk.stop - chunk.start, slots[chunk]
+            if saving:
+                for part, staged in parts:
+                    staged[:count] = part[index[chunk]]
+                checksums.append(self._checksum(staging, np.arange(count)))
+            for first, end in adjacent_runs(taken):
+                near, far = staging[first:end], host.narrow(0, taken.item(first), end - first)
+                (far if saving else near).copy_(near if saving else far, non_blocking=True)
+            if not saving:
+                for part, staged in parts:
+                    part[index[chunk]] = staged[:count]
 
     def _read_peer(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
         """Each chunk is checksummed while the next one travels."""

@@ -8,7 +8,6 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from kvstore.copies import adjacent_runs
 from kvstore.pool import Slots
 
 Checksummer = Callable[[torch.Tensor, Slots], NDArray[np.uint64]]
@@ -35,8 +34,10 @@ def grid_sums(tier: torch.Tensor, slots: Slots) -> NDArray[np.uint64]:
     """
     words = tier.view(torch.int64)
     grid = words.unflatten(1, (-1, math.gcd(words.shape[1], _ROW_WORDS)))
-    runs = [grid.narrow(0, slots.item(start), end - start) for start, end in adjacent_runs(slots)]
-    blocks = runs[0] if len(runs) == 1 else torch.cat(runs)
+    if (np.diff(slots) == 1).all():
+        blocks = grid.narrow(0, slots.item(0), len(slots))
+    else:
+        blocks = grid[torch.tensor(slots, device=tier.device)]
     sums = torch.cat((blocks.sum(2), blocks.sum(1)), dim=1)
     sums += torch.arange(1, sums.shape[1] + 1, device=tier.device) * _MIX[1]
     for multiplier in _MIX:

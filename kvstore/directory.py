@@ -87,7 +87,8 @@ class Directory:
         self._index = Index(settings.redis_url)
         self.rules = Rules()
         self.joined = asyncio.Event()
-        self.tiers = Tiers(self.ranks, self.rules, self._background, self.counters)
+        self.tiers = Tiers(self.ranks, self.rules, self._prefill, self._background, self.counters)
+        self._erasing: asyncio.Task[None] | None = None
         self._reads = Reads(self.ranks)
         self.disk = self._open_disk() if arenas and settings.disk_dir else None
         self.peers = Peers(self.tiers, self.ranks, self._reads, settings.secret, self._background)
@@ -157,7 +158,9 @@ class Directory:
         keys, label = chain.reusable(), label_of(chain.identity)
         if not chain.identity.salt.startswith(BYPASS_SALT):
             self.tiers.touch(keys)
-        await self.tiers.settle(keys)
+        await self.tiers.settle(
+            keys, lambda first, end: self._prefill(max(first, computed_blocks), end)
+        )
         with self.tiers.pin(keys) as local:
             want = Want(keys, label, computed_blocks, Handover(self.tiers, pages))
             await self._fetcher.extend(want, from_peers=self.rules.shares(label))
@@ -217,12 +220,17 @@ class Directory:
         def doomed(label: Label) -> bool:
             return self.rules.is_purged(label) or (everything and label.owner.startswith(GATEWAY))
 
-        async def erase() -> None:
+        async def erase(earlier: asyncio.Task[None] | None) -> None:
             await self.tiers.erase(doomed)
+            if earlier:
+                await asyncio.wait([earlier])
             if self.disk:
                 await self.disk.confirm(policy.fleet_epoch)
 
-        return self._background.spawn(erase())
+        # Looking for doomed blocks takes time in proportion to all of them.
+        if not self._erasing or _epochs(held) != _epochs(policy):
+            self._erasing = self._background.spawn(erase(self._erasing))
+        return self._erasing
 
     def costs(self) -> CostModel:
         per_block, overhead = self.peers.typical_speed()
@@ -245,6 +253,7 @@ class Directory:
             peers=len(self.peers),
             transports=self.peers.transports(),
             slow_transport=self.peers.slow_transport(),
+            disk_read=self.disk.link.rates()[0] / self.identity.block_size if self.disk else 0,
             set_aside=self._reads.set_aside,
             counters=self.counters,
             adapters=self.adapters.loaded,
@@ -252,6 +261,10 @@ class Directory:
             not_sharing=self.rules.not_sharing,
             mismatches=self.verifier.unanswered() if self.verifier else [],
         )
+
+    def _prefill(self, first: int, end: int) -> float:
+        size = self.identity.block_size
+        return self.meter.costs().prefill(max(first, end) * size, first * size)
 
     def _open_disk(self) -> Disk | None:
         if not (folder := claim_folder(self.settings, self.identity, self.ranks.part_bytes)):
@@ -282,7 +295,8 @@ class Directory:
     async def _join(self) -> None:
         if self.verifier:
             try:
-                await asyncio.wait_for(self.verifier.compute_probe(), _PROBE_SECONDS)
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    await self.verifier.compute_probe()
             except (EngineRefusedError, TimeoutError) as error:
                 log.warning("Joining unverified, as the engine computed no probe: %r", error)
         await self._beat()
@@ -291,6 +305,8 @@ class Directory:
         self._background.spawn(self._keep_beating())
         for publisher in self._publishers:
             self._background.spawn(self._publish(publisher))
+        if self.disk:
+            self.disk.expect_policy()
         self.joined.set()
 
     def _count_votes(self) -> None:
@@ -314,3 +330,7 @@ class Directory:
         own = self.card
         both_share = bool(own.tiers and card.tiers)
         return both_share and card.identity == own.identity and card.incarnation != own.incarnation
+
+
+def _epochs(policy: Policy) -> tuple[str, int, dict[str, int]]:
+    return policy.lineage, policy.fleet_epoch, dict(policy.tenant_epochs)

@@ -70,7 +70,12 @@ class Disk:
             self._overhead = time.monotonic() - started
         self._forget_speed()
         self._background.spawn(self._keep_writing())
-        self._background.spawn(self._await_policy())
+        if not self.fleet_epoch:
+            self.confirmed.set()
+
+    def expect_policy(self) -> None:
+        """Call this once a controller can see the replica. There may no longer be one."""
+        asyncio.get_running_loop().call_later(_POLICY_WAIT_SECONDS, self.confirmed.set)
 
     async def flush(self) -> None:
         await wait_for(self._idle, _FLUSH_SECONDS)
@@ -89,9 +94,11 @@ class Disk:
         """Bring this tier's prefix up to the host tier, or as much as `seconds` allow."""
         if self.tier.pool.match(keys) > self._tiers.in_memory(keys) and self.may_serve(label):
             deadline = time.monotonic() + seconds
+            await self._tiers.replicate(self._host, keys, label)
+            await self._host.settle(keys, self._tiers.prefill)
             with Pinned([self.tier], keys) as held:
-                keys = keys[: held.blocks]
-                await self._tiers.replicate(self._host, keys, label)
+                if not (keys := keys[: held.blocks]):
+                    return
                 read = partial(self._read, keys, held.runs()[0].slots, deadline, handover)
                 count = await self._tiers.fill(self._host, keys, label, read, is_fetch=True)
             self._counters["blocks_from_disk"] += count
@@ -129,8 +136,9 @@ class Disk:
     def _adopt(self) -> None:
         """Take on the recorded blocks whose ancestors are all there, and erase everything else."""
         pool, children = self.tier.pool, dict[bytes, list[Record]]()
-        for record in self._folder.records():
-            children.setdefault(record.parent, []).append(record)
+        with contextlib.suppress(OSError):
+            for record in self._folder.records():
+                children.setdefault(record.parent, []).append(record)
         everything, unused = pool.reserve(pool.capacity), np.ones(pool.capacity, np.bool_)
         heads = children.pop(NO_PARENT, [])
         while heads:
@@ -149,11 +157,6 @@ class Disk:
         with contextlib.suppress(OSError):
             self._folder.erase(np.flatnonzero(unused))
         log.info("The disk tier in %s has %d blocks", self._folder.path, pool.counts().cached)
-
-    async def _await_policy(self) -> None:
-        if self.fleet_epoch:
-            await wait_for(self.confirmed, _POLICY_WAIT_SECONDS)
-        self.confirmed.set()
 
     async def _read(
         self,
@@ -193,14 +196,11 @@ class Disk:
     async def _time(self, keys: Sequence[bytes]) -> None:
         keys = keys[: _TRIAL_BYTES // sum(self._ranks.part_bytes) + 1]
         with Pinned([self.tier], keys) as held:
-            target = Reservation(self._host, 0, held.blocks, Label())
-            try:
+            async with self._tiers.scratch(self._host, held.blocks) as target:
                 if len(target.slots):
                     self._forget_speed()
                     deadline = time.monotonic() + _TRIAL_SECONDS
                     await self._read(keys, held.runs()[0].slots, deadline, None, target)
-            finally:
-                target.release()
 
     async def _keep_writing(self) -> None:
         step = max(_WRITE_BYTES // sum(self._ranks.part_bytes), 1)

@@ -78,8 +78,9 @@ class Folder:
         for name, size in self._slot_bytes.items():
             if not _is_own_file(self.path / name):
                 (self.path / name).unlink(missing_ok=True)
+            else:
+                (self.path / name).chmod(0o600)
             with _opened(self.path / name, os.O_CREAT) as file:
-                os.fchmod(file, 0o600)
                 os.ftruncate(file, min(os.fstat(file).st_size, self.slots * size))
         self.note_epoch(self.header.fleet_epoch)
 

@@ -140,8 +140,7 @@ class Fetcher:
 
     def _disk_patience(self, start: int, end: int) -> float:
         """A disk's speed swings with the page cache, so it gets as long as computing would take."""
-        computing = self._meter.costs().prefill(end * self._block_size, start * self._block_size)
-        return min(CALL_SECONDS + computing, MAX_LEASE_SECONDS / 2)
+        return min(CALL_SECONDS + self._tiers.prefill(start, end), MAX_LEASE_SECONDS / 2)
 
     async def _promote(self, want: Want) -> None:
         assert self._disk
@@ -151,13 +150,19 @@ class Fetcher:
         want.from_disk += max(self._tiers.in_memory(want.keys) - before, 0)
 
     async def _fetch(self, want: Want, offer: Offer, peer: Peer) -> None:
-        keys = want.keys[: offer.blocks]
-        tier = self._tiers.target(keys)
-        await self._tiers.replicate(tier, keys, want.label)
-        write = partial(self._lease_and_read, want, offer, peer)
-        if fetched := await self._tiers.fill(tier, keys, want.label, write, is_fetch=True):
+        keys, write = want.keys[: offer.blocks], partial(self._share_link, want, offer, peer)
+        if fetched := await self._tiers.add(keys, want.label, write, is_fetch=True):
             self._counters["blocks_fetched"] += fetched
             want.source = peer.card.replica
+
+    async def _share_link(
+        self, want: Want, offer: Offer, peer: Peer, target: Reservation
+    ) -> Checksums:
+        peer.fetches[target], _ = self._seconds(offer, target.start)
+        try:
+            return await self._lease_and_read(want, offer, peer, target)
+        finally:
+            del peer.fetches[target]
 
     async def _lease_and_read(
         self, want: Want, offer: Offer, peer: Peer, target: Reservation
@@ -168,7 +173,7 @@ class Fetcher:
             request.skip, request.disk_seconds = start, self._disk_patience(start, end)
         request.keys = b"".join(want.keys[start - request.skip : end])
         granted_within = CALL_SECONDS + request.disk_seconds
-        expected, _ = self._seconds(offer, start)
+        expected, alone = sum(peer.fetches.values()), len(peer.fetches) == 1
         request.seconds = min(granted_within + _PATIENCE * expected, MAX_LEASE_SECONDS)
         started = time.monotonic()
         try:
@@ -192,9 +197,11 @@ class Fetcher:
                 self._counters["checksum_failures"] += 1
                 log.warning("A block from %s failed its checksum", peer.card.replica)
                 release.corrupt = want.keys[start + arrival.blocks]
+            elif arrival.late and arrival.blocks and len(peer.fetches) > 1:
+                self._counters["fetches_cut_short"] += 1
             elif arrival.error:
                 self._fail(peer, arrival.error)
-            elif arrival.blocks:
+            elif arrival.blocks and alone and len(peer.fetches) == 1:
                 read = {part.space: len(slots_of(part)) for part in grant.spans}
                 self._measured(peer, read, time.monotonic() - started - grant.waited)
             return promised[: arrival.blocks]

@@ -10,13 +10,10 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from kvstore.errors import KVMeshError
 from kvstore.keys import KEY_BYTES
+from kvstore.redis_client import connect
 from kvstore.script_line import ScriptLine
 from kvstore.stubs.kvmesh_pb2 import Card
 
@@ -77,12 +74,7 @@ class IndexUnavailableError(Exception):
 class Index:
     def __init__(self, url: str, patience: float = 0.06) -> None:
         """`patience` is the longest that a lookup keeps its caller waiting, in seconds."""
-        try:
-            # With a timeout of its own it uses `wait_for`, which on Python 3.11 can swallow a
-            # cancellation.
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None)
-        except ValueError:
-            raise KVMeshError("The Redis URL must look like redis://HOST:PORT.") from None
+        self._redis = connect(url)
         self._members = self._redis.register_script(_MEMBERS_SCRIPT)
         self._lookups = ScriptLine(self._redis.connection_pool, _LOOKUP_SCRIPT, self._lost)
         self._patience = patience

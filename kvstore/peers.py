@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import grpc
 
 from kvstore.links import RDMA, SHARED_MEMORY, TCP, Link, has_rdma
-from kvstore.pool import Label
 from kvstore.ranks import Ranks, span
 from kvstore.reads import Reads
 from kvstore.rpc import ReplicaCaller, reason_of
@@ -38,6 +37,8 @@ class Peer(ReplicaCaller):
         """Its tiers of memory, which are the terms of `link`."""
         self.link = Link()
         self.disk_seconds_per_block = 0.0
+        self.fetches: dict[object, float] = {}
+        """Those under way, which share the link, and the seconds that each would take alone."""
         self.same_machine = False
         self.transport = ""
         self.usable = False
@@ -143,8 +144,8 @@ class Peers:
         tier, link = self._tiers.memory[0], Link(len(peer.regions))
         wanted = _TRIAL_BYTES // self._ranks.part_bytes[0] + 1
         # It leaves room for requests, and evicts no more than the one slot that it must have.
-        target = Reservation(tier, 0, max(min(wanted, tier.pool.counts().free // 16), 1), Label())
-        try:
+        slots = max(min(wanted, tier.pool.counts().free // 16), 1)
+        async with self._tiers.scratch(tier, slots) as target:
             if not len(target.slots):
                 if peer.usable:
                     return
@@ -162,8 +163,6 @@ class Peers:
                     _, by_tcp = await self._trial(peer, region, blocks, target, trace=True)
                     peer.transport = TCP if by_tcp else SHARED_MEMORY if peer.same_machine else RDMA
             peer.link = link
-        finally:
-            target.release()
 
     async def _trial(
         self, peer: Peer, region: Region, blocks: int, target: Reservation, trace: bool = False

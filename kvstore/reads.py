@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from kvstore.tiers import Reservation, Run, Tiers
 # Of each rank. A piece should take a few milliseconds, which dwarfs the cost of its job.
 _PIECE_BYTES, _DEVICE_PIECE_BYTES = 32 << 20, 512 << 20
 _PIECES_AT_ONCE = 2
+# A read from a frozen origin keeps its thread in the arena, so none may have them all.
+_PIECES_FOR_EACH_ORIGIN = 6
 
 
 class Arrival(NamedTuple):
@@ -56,6 +59,7 @@ class Reads:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._under_way: dict[asyncio.Future[Any], str] = {}
+        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
         self.set_aside = 0
         """Slots of reads that were given up, and may still be written to."""
 
@@ -113,9 +117,16 @@ class Reads:
                 yield piece
 
     def _start(self, piece: Job.Read, deadline: float) -> asyncio.Future[Written]:
-        piece.seconds = deadline - time.monotonic()
-        read = asyncio.ensure_future(self._ranks.run(Job(read=piece)))
-        self._under_way[read] = piece.peer or piece.folder
+        origin = piece.peer or piece.folder
+        turn = self._turns.setdefault(origin, asyncio.Semaphore(_PIECES_FOR_EACH_ORIGIN))
+
+        async def run() -> Written:
+            async with turn:
+                piece.seconds = deadline - time.monotonic()
+                return await self._ranks.run(Job(read=piece))
+
+        read = asyncio.create_task(run())
+        self._under_way[read] = origin
         read.add_done_callback(self._under_way.pop)
         return read
 

@@ -57,7 +57,7 @@ class ReplicaService:
         tiers, disk, keys = directory.tiers, directory.disk, chain[request.skip :]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SAVE_WAIT_SECONDS):
-                await tiers.settle(keys, fetches=False)
+                await tiers.settle(keys)
         grant = Grant(disk_seconds_per_block=disk.link.rates()[0] if disk else 0)
         label = tiers.label_of(keys[0]) if keys else None
         if label is None or not directory.rules.shares(label):

@@ -6,19 +6,20 @@ peers read only memory: what is on disk comes up to the host tier first.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from kvstore.pool import BlockPool, Checksums, Label, Slots
+from kvstore.pool import BlockPool, Checksums, Label, Slots, leading
 from kvstore.ranks import DEVICE, DISK, ENGINE, HOST, Ranks, Written, bind, span
 from kvstore.rules import Rules
 from kvstore.stubs.kvmesh_pb2 import Job, Span
-from kvstore.tasks import Background, run_to_end
+from kvstore.tasks import Background, run_to_end, wait_for
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,13 @@ _READERS_POLL_SECONDS = 0.01
 
 class Fill(NamedTuple):
     done: asyncio.Event
+    keys: Sequence[bytes]
+    """Its chain, up to the last block that it adds."""
     is_fetch: bool
+
+
+Prefill = Callable[[int, int], float]
+"""The seconds that computing a chain from one block up to another would take."""
 
 
 @dataclass
@@ -37,12 +44,22 @@ class Tier:
     fills: dict[bytes, Fill] = field(default_factory=dict)
     """Writes under way, by the first key that each adds."""
 
-    async def settle(self, keys: Sequence[bytes], fetches: bool = True) -> None:
-        """Wait for writes that would lengthen this prefix, rather than repeat them."""
+    async def settle(self, keys: Sequence[bytes], prefill: Prefill | None = None) -> None:
+        """Wait for writes that would lengthen this prefix, rather than repeat them.
+
+        It waits for a fetch only if given `prefill`, and for one that is mostly of other
+        blocks no longer than computing the shared ones would take.
+        """
         while (held := self.pool.match(keys)) < len(keys):
-            fill = self.fills.get(keys[held])
-            if fill is None or (fill.is_fetch and not fetches):
+            if not (fill := self.fills.get(keys[held])):
                 return
+            if fill.is_fetch:
+                if not prefill:
+                    return
+                shared = leading(keys, set(fill.keys))
+                mostly_other = 2 * (shared - held) < len(fill.keys) - held
+                if mostly_other and not await wait_for(fill.done, prefill(held, shared)):
+                    return
             await fill.done.wait()
 
 
@@ -121,7 +138,12 @@ class Backing(Protocol):
 
 class Tiers:
     def __init__(
-        self, ranks: Ranks, rules: Rules, background: Background, counters: Counter[str]
+        self,
+        ranks: Ranks,
+        rules: Rules,
+        prefill: Prefill,
+        background: Background,
+        counters: Counter[str],
     ) -> None:
         self.memory = [
             Tier(name, BlockPool(slots, len(ranks))) for name, slots in ranks.capacities().items()
@@ -129,7 +151,8 @@ class Tiers:
         self.all = list(self.memory)
         self._backing: Backing | None = None
         self._ranks, self._rules = ranks, rules
-        self._background = background
+        self.prefill, self._background = prefill, background
+        self._erasures: list[Callable[[Label], bool]] = []
         self._counters = counters
 
     def back_with(self, backing: Backing) -> None:
@@ -162,6 +185,7 @@ class Tiers:
 
     async def erase(self, doomed: Callable[[Label], bool]) -> None:
         """Forget these blocks now, and zero their slots once nobody is reading them."""
+        self._erasures.append(doomed)
         dropped = [(tier, tier.pool.drop_where(doomed)) for tier in self.all]
         for tier, slots in dropped:
             while (tier.pool.references(slots) > 1).any():
@@ -171,10 +195,10 @@ class Tiers:
             await self._zero(tier, slots)
             tier.pool.release(slots)
 
-    async def settle(self, keys: Sequence[bytes], fetches: bool = True) -> None:
+    async def settle(self, keys: Sequence[bytes], prefill: Prefill | None = None) -> None:
         for tier in self.memory:
             if self.in_memory(keys) < len(keys):
-                await tier.settle(keys, fetches)
+                await tier.settle(keys, prefill)
 
     def target(self, keys: Sequence[bytes]) -> Tier:
         """The fastest tier with room for the whole chain, or else the host tier."""
@@ -195,10 +219,29 @@ class Tiers:
                 pool.on_change(new, True)
             source = span(ENGINE, pages[target.start : end])
             written = await self._copy(source, span(target.tier.name, target.slots))
-            pool.on_change([key for key in new[len(written.checksums) :] if key not in pool], False)
             return bind(written.checksums, new)
 
-        self._counters["blocks_saved"] += await self.fill(self.target(keys), keys, label, write)
+        self._counters["blocks_saved"] += await self.add(keys, label, write)
+
+    async def add(
+        self, keys: Sequence[bytes], label: Label, write: Writer, is_fetch: bool = False
+    ) -> int:
+        """Fill the fastest tier with room, and go on in the host tier if that room falls short."""
+        failed, added = False, 0
+
+        async def attempt(target: Reservation) -> Checksums:
+            nonlocal failed
+            checksums = await write(target)
+            failed = len(checksums) < len(target.slots)
+            return checksums
+
+        for tier in (self.target(keys), self.memory[-1]):
+            if is_fetch:
+                await self.replicate(tier, keys, label)
+            added += await self.fill(tier, keys, label, attempt, is_fetch)
+            if failed or tier.name == HOST or tier.pool.match(keys) == len(keys):
+                break
+        return added
 
     async def load(self, prefix: Pinned, pages: Sequence[int], start: int, end: int) -> bool:
         """Copy blocks `start` to `end` of a prefix into the same places of `pages`."""
@@ -230,6 +273,7 @@ class Tiers:
                 done.append(run.checksums())
             return np.concatenate(done)
 
+        await tier.settle(keys)  # Before the pin, or a purge meanwhile would go unnoticed.
         with self.pin(keys) as prefix:
             await self.fill(tier, keys[: prefix.blocks], label, write)
 
@@ -242,40 +286,65 @@ class Tiers:
         is_fetch: bool = False,
     ) -> int:
         """Lengthen a tier's prefix of `keys` as far as there is room. Returns the blocks added."""
-        await tier.settle(keys, fetches=is_fetch)
+        await tier.settle(keys, self.prefill if is_fetch else None)
         if self._rules.is_purged(label):
             return 0
+        erasures = len(self._erasures)
         with Pinned([tier], keys) as held:
             start = held.blocks
             target = Reservation(tier, start, len(keys) - start, label)
             if not len(target.slots):
                 return 0
-            fill = tier.fills[keys[start]] = Fill(asyncio.Event(), is_fetch)
+            keys = keys[: start + len(target.slots)]
+            fill = tier.fills[keys[start]] = Fill(asyncio.Event(), keys, is_fetch)
             try:
                 checksums = await write(target)
-                if self._rules.is_purged(label):
-                    tier.pool.on_change(keys[start:], False)
+                if any(
+                    doomed(label) for doomed in (self._rules.is_purged, *self._erasures[erasures:])
+                ):
                     await self._zero(tier, target.slots)
                     return 0
                 tier.pool.commit(keys, start, target.slots[: len(checksums)], checksums, label)
             finally:
                 target.release()
+                # A save lists its blocks before it has them.
+                if missing := keys[max(tier.pool.match(keys), start) :]:
+                    tier.pool.on_change(missing, False)
                 if tier.fills.get(keys[start]) is fill:
                     del tier.fills[keys[start]]
                 fill.done.set()
-        self._copy_down(tier, keys, label)
+        if is_fetch:
+            tier.pool.warm(keys)
+        self._copy_down(tier, keys, label, is_fetch)
         return len(checksums)
 
-    def _copy_down(self, tier: Tier, keys: Sequence[bytes], label: Label) -> None:
+    @contextlib.asynccontextmanager
+    async def scratch(self, tier: Tier, slots: int) -> AsyncIterator[Reservation]:
+        """Slots for a trial read. They are zeroed, as no purge could find what it leaves."""
+        target = Reservation(tier, 0, slots, Label())
+        try:
+            yield target
+        finally:
+            try:
+                await self._zero(tier, target.slots)
+            finally:
+                target.release()
+
+    def _copy_down(self, tier: Tier, keys: Sequence[bytes], label: Label, is_fetch: bool) -> None:
+        def ended(_: object) -> None:
+            kept.release()
+            if is_fetch:
+                self.memory[-1].pool.warm(keys)
+
         if tier.name == DEVICE:
             kept = Pinned([tier], keys)
             copy = self._background.spawn(self.replicate(self.memory[-1], keys, label))
-            copy.add_done_callback(lambda _: kept.release())
+            copy.add_done_callback(ended)
         elif tier.name == HOST and self._backing:
             self._backing.demote(keys, label)
 
     async def _zero(self, tier: Tier, slots: Slots) -> None:
-        if tier.name != DISK:
+        if tier.name != DISK and len(slots):
             await run_to_end(self._ranks.run(Job(erase=span(tier.name, slots))))
 
     async def _copy(self, source: Span, target: Span) -> Written:

@@ -209,7 +209,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches", "transports", "slow_transport")
+    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches", "transports", "slow_transport", "disk_read")
     class Tier(_message.Message):
         __slots__ = ("name", "free", "cached", "pinned")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +259,7 @@ class Status(_message.Message):
     MISMATCHES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     SLOW_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    DISK_READ_FIELD_NUMBER: _ClassVar[int]
     tiers: _containers.RepeatedCompositeFieldContainer[Status.Tier]
     costs: Costs
     queue: _containers.ScalarMap[str, float]
@@ -276,7 +277,8 @@ class Status(_message.Message):
     mismatches: _containers.RepeatedCompositeFieldContainer[Mismatch]
     transports: _containers.ScalarMap[str, int]
     slow_transport: str
-    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., transports: _Optional[_Mapping[str, int]] = ..., slow_transport: _Optional[str] = ...) -> None: ...
+    disk_read: float
+    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., transports: _Optional[_Mapping[str, int]] = ..., slow_transport: _Optional[str] = ..., disk_read: _Optional[float] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("a", "b", "overhead", "load", "fetch", "fetch_overhead")

@@ -4,11 +4,13 @@ import signal
 
 import grpc
 import msgspec
+import numpy as np
 import pytest
 from redis import Redis
 
 from kvstore.rpc import ReplicaCaller
-from kvstore.stubs.kvmesh_pb2 import Card, Empty, LeaseRequest
+from kvstore.rules import label_of
+from kvstore.stubs.kvmesh_pb2 import Card, Empty, LeaseRequest, Policy
 from testbed.stores import IDENTITY, chain_of, eventually
 
 
@@ -120,14 +122,7 @@ async def test_a_read_that_outlasts_its_lease_is_discarded_and_set_aside(mesh, l
     owner, reader = await mesh.pair()
     await owner.compute(chain := chain_of(8))
     await listed(owner, chain)
-    thaw, run = asyncio.Event(), reader.arenas[0].run
-
-    async def stalled(job):
-        outcome = await run(job)
-        await (thaw.wait() if job.HasField("read") else asyncio.sleep(0))
-        return outcome
-
-    reader.arenas[0].run = stalled
+    thaw = hold_reads(reader)
     assert await reader.reuse(chain) == (0, 0)
     assert reader.pinned() == reader.store.status().set_aside == 8
     thaw.set()
@@ -294,3 +289,69 @@ async def test_a_slow_answer_is_not_an_outage_and_a_lost_script_is_not_a_miss(in
     redis.process.send_signal(signal.SIGSTOP)
     await index.lookup(keys, cards)
     await eventually(lambda: not index.available)
+
+
+def hold_reads(node, most=0):
+    """Reads of more than `most` blocks end only once the event that this returns is set."""
+    thaw, run = asyncio.Event(), node.arenas[0].run
+
+    async def held(job):
+        outcome = await run(job)
+        await (thaw.wait() if len(job.read.source.slots) > 8 * most else asyncio.sleep(0))
+        return outcome
+
+    node.arenas[0].run = held
+    return thaw
+
+
+async def test_a_fetch_under_way_at_a_purge_leaves_nothing(mesh, listed):
+    owner, reader = await mesh.pair()
+    await reader.store.configure(Policy(lineage="a", version=1, fleet_epoch=1))
+    await owner.compute(chain := chain_of(8, identity=IDENTITY.for_request("a gateway's salt")))
+    await listed(owner, chain)
+    thaw, fetch = hold_reads(reader), asyncio.create_task(reader.reuse(chain))
+    await eventually(lambda: owner.pinned())
+    await reader.store.configure(Policy(lineage="a", version=2, fleet_epoch=2))
+    thaw.set()
+    assert await fetch == (0, 0)
+    assert not reader.arenas[0].tiers["host"].any()
+
+
+async def test_a_trial_read_leaves_none_of_the_peers_bytes(mesh):
+    await (await mesh.join("owner")).compute(chain_of(8))
+    reader = await mesh.join("reader")
+    assert len(reader.store.peers) == 1
+    assert not reader.arenas[0].tiers["host"].any()
+
+
+async def test_a_short_prompt_does_not_wait_for_a_long_fetch(mesh, listed):
+    owner, reader = await mesh.pair()
+    reader.set_prefill_speed(0.002)
+    await owner.compute(chain := chain_of(40))
+    await listed(owner, chain)
+    thaw, long = hold_reads(reader, most=2), asyncio.create_task(reader.store.restore(chain))
+    await eventually(lambda: owner.pinned())
+    await reader.reuse(chain_of(2))
+    assert not long.done()
+    thaw.set()
+    assert (await long).blocks == 40
+
+
+async def test_what_a_device_tier_has_no_room_for_goes_to_the_host(mesh, listed):
+    owner, reader = await mesh.pair(device_blocks=16)
+    for node in (owner, reader):
+        node.store.tiers.all[0].pool.quotas = {label_of(IDENTITY).owner: 5}
+    await owner.compute(chain := chain_of(12))
+    await listed(owner, chain)
+    assert await reader.reuse(chain, early=True) == (0, 12)
+
+
+async def test_blocks_survive_staging_between_the_engine_and_the_host(mesh, listed):
+    owner, reader = await mesh.pair()
+    for arena in (*owner.arenas, *reader.arenas):
+        arena.stages_host, arena._chunk = True, 3
+    host = reader.store.tiers.all[0].pool
+    host.release(host.reserve(64)[np.arange(64) % 3 > 0])
+    await owner.compute(chain := chain_of(10))
+    await listed(owner, chain)
+    assert await reader.reuse(chain) == (0, 10)
