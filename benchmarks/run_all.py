@@ -1,17 +1,14 @@
-"""Every benchmark, one after another, as one table."""
+"""Every benchmark that needs no GPU, vLLM or trace, one after another, as one table."""
 
-import json
-import subprocess
 import sys
-from pathlib import Path
 
-from measure import report
+from measure import json_from, report, script
 
-BENCHMARKS = ["keys", "startup", "ttft"]
+BENCHMARKS = ["keys", "index", "transfer", "startup", "ttft", "slow_link", "verification"]
 
 if __name__ == "__main__":
     rows = []
     for name in BENCHMARKS:
-        script = Path(__file__).with_name(f"{name}.py")
-        rows += json.loads(subprocess.check_output([sys.executable, script, "--json"]))["rows"]
+        print(f"Running {name}.py", file=sys.stderr)
+        rows += json_from([sys.executable, script(f"{name}.py"), "--json"])[0]["rows"]
     report(rows)

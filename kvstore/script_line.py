@@ -20,7 +20,7 @@ class _Call(NamedTuple):
 
 class ScriptLine:
     def __init__(self, pool: ConnectionPool, script: str, on_loss: Callable[[str], None]) -> None:
-        self._connection: Any = pool.make_connection()
+        self._connection: Any = pool.make_connection()  # type: ignore[no-untyped-call]
         self._script, self._on_loss = script, on_loss
         self._unsent: list[_Call] = []
         self._wanted = asyncio.Event()

@@ -8,7 +8,7 @@ stage=$(mktemp -d) && trap 'rm -r "$stage"' EXIT
   --only-binary :all: aiohttp grpcio protobuf 'redis[hiredis]' msgspec psutil uvloop xxhash \
   hypothesis pytest pytest-asyncio pytest-timeout --no-compile
 .venv/bin/pip install -q -c constraints.txt --target "$stage/python" --python-version "${1:-3.12}" \
-  --only-binary :all: --no-deps --no-compile nixl "nixl-cu${2:-13}"
+  --only-binary :all: --no-deps --no-compile fastokens nixl "nixl-cu${2:-13}"
 rm -r "$stage"/python/nixl_ep*
 
 redis=$(command -v redis-server)
