@@ -28,13 +28,13 @@ from testbed.vllm_servers import Server, connector_flags
 from worker.vllm.arguments import private_environment
 
 LMCACHE = Path(__file__).parent.parent / ".venv-lmcache/bin"
-FLAGS = ["--max-model-len", 8192, "--kv-cache-memory-bytes", "512M"]
+FLAGS = ["--max-model-len", 8192, "--kv-cache-memory-bytes", "1G"]
 # Prompt tokens, clients and rounds.
 HITS = [(256, 1, 12), (2050, 1, 12), (8000, 1, 3), (2050, 8, 2)]
 # The same, and answer tokens.
 MISSES = [(256, 1, 20, 16), (2050, 1, 8, 16), (256, 8, 6, 16)]
 # Both caches save in the background. A hit is timed once they are idle.
-SETTLE_SECONDS = 0.3
+SETTLE_SECONDS = 0.2
 
 
 def start_lmcache(stack):
@@ -70,12 +70,14 @@ def start_lmcache(stack):
     return ["--kv-transfer-config", json.dumps(transfer)]
 
 
-def start_servers(stack, model, arms):
+def start_servers(stack, model, dtype, arms):
     def start(flags, python=sys.executable):
         server = stack.enter_context(Server("model", LMCACHE_TRACK_USAGE="false"))
-        return server.launch(model, *FLAGS, *flags, python=python, stdout=sys.stderr)
+        return server.launch(
+            model, "--dtype", dtype, *FLAGS, *flags, python=python, stdout=sys.stderr
+        )
 
-    ours = connector_flags(redis_url=stack.enter_context(private_redis()).url, host_cache="1GiB")
+    ours = connector_flags(redis_url=stack.enter_context(private_redis()).url, host_cache="2GiB")
     servers = {"kvmesh": [start(ours) for _ in range(2)]}
     if "plain" in arms:
         servers["plain"] = [start([])]
@@ -93,7 +95,7 @@ async def send(server, prompts, answer_tokens):
     await asyncio.sleep(SETTLE_SECONDS)
     body = {"model": "model", "max_tokens": answer_tokens, "temperature": 0, "ignore_eos": True}
     async with FleetClient(server.url) as client:
-        await client.get("/version")  # Connects.
+        await client.ask("/version")  # Connects.
         return await asyncio.gather(
             *(client.timed_completion(body | {"prompt": p}) for p in prompts)
         )
@@ -111,15 +113,17 @@ async def measure_hits(servers, tokens, clients, rounds):
     times, same, hit = defaultdict(list), defaultdict(list), defaultdict(list)
     for turn, prompts in rounds_of(name, tokens, clients, rounds):
         # Order and roles alternate, so that neither drift nor a slower process favours an arm.
+        roles = {cache: servers[cache][:: -1 if turn % 4 < 2 else 1] for cache in caches}
+        await asyncio.gather(*(send(owner, prompts, 1) for owner, _ in roles.values()))  # Untimed.
         for cache in caches[:: -1 if turn % 2 else 1]:
-            owner, reader = servers[cache][:: -1 if turn % 4 < 2 else 1]
-            arms = (("cold", owner), ("local", owner), ("peer", reader))
+            arms = zip(("local", "peer"), roles[cache], strict=True)
             answers = {arm: await send(server, prompts, 4) for arm, server in arms}
             for arm, timed in answers.items():
                 times[cache, arm].append(statistics.mean(answer.ttft for answer in timed))
             for local, peer in zip(answers["local"], answers["peer"], strict=True):
                 same[cache].append(local.text == peer.text)
                 hit[cache].append(peer.cached_tokens >= local.cached_tokens > 0)
+    print(dict(times), file=sys.stderr)
     headline = (tokens, clients) == (2050, 1)
     rows = [[f"{name}, {' '.join(arm)}", median_ms(times[arm]), ""] for arm in times]
     for cache in caches:
@@ -153,6 +157,7 @@ async def measure_misses(servers, tokens, clients, rounds, answer_tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--arms", nargs="*", default=["LMCache", "plain"], help="beside kvmesh")
     parser.add_argument("--tokens", type=int, nargs="+", help="only the cases of these lengths")
     parser.add_argument("--clients", type=int, nargs="+", help="only the cases with these")
@@ -162,8 +167,10 @@ def main():
     cases = [(measure_hits, case) for case in HITS]
     cases += [(measure_misses, case) for case in MISSES if "plain" in arguments.arms]
     with contextlib.ExitStack() as stack:
-        servers = start_servers(stack, locate_model(arguments.model), arguments.arms)
-        rows = [["model", arguments.model, ""]]
+        servers = start_servers(
+            stack, locate_model(arguments.model), arguments.dtype, arguments.arms
+        )
+        rows = [["model", f"{arguments.model}, {arguments.dtype}", ""]]
         for measure, (tokens, clients, rounds, *rest) in cases:
             if tokens in (arguments.tokens or [tokens]) and clients in (
                 arguments.clients or [clients]
