@@ -30,9 +30,9 @@ from worker.vllm.arguments import private_environment
 LMCACHE = Path(__file__).parent.parent / ".venv-lmcache/bin"
 FLAGS = ["--max-model-len", 8192, "--kv-cache-memory-bytes", "1G"]
 # Prompt tokens, clients and rounds.
-HITS = [(256, 1, 12), (2050, 1, 12), (8000, 1, 3), (2050, 8, 2)]
+HITS = [(256, 1, 10), (2050, 1, 8), (8000, 1, 2), (2050, 8, 1)]
 # The same, and answer tokens.
-MISSES = [(256, 1, 20, 16), (2050, 1, 8, 16), (256, 8, 6, 16)]
+MISSES = [(256, 1, 16, 8), (2050, 1, 4, 8), (256, 8, 4, 16)]
 # Both caches save in the background. A hit is timed once they are idle.
 SETTLE_SECONDS = 0.2
 
@@ -123,7 +123,6 @@ async def measure_hits(servers, tokens, clients, rounds):
             for local, peer in zip(answers["local"], answers["peer"], strict=True):
                 same[cache].append(local.text == peer.text)
                 hit[cache].append(peer.cached_tokens >= local.cached_tokens > 0)
-    print(dict(times), file=sys.stderr)
     headline = (tokens, clients) == (2050, 1)
     rows = [[f"{name}, {' '.join(arm)}", median_ms(times[arm]), ""] for arm in times]
     for cache in caches:
@@ -178,6 +177,7 @@ def main():
                 rows += asyncio.run(
                     measure(servers, tokens, clients, arguments.rounds or rounds, *rest)
                 )
+                print(*rows, sep="\n", file=sys.stderr)
     report(rows, arguments.json)
 
 

@@ -52,11 +52,11 @@ class Keys:
         self, request: Any, tokens: list[int], features: list[Any], embeddings: Any
     ) -> BlockChain | str:
         extras: list[Extra] | None = self._media.extras(features)
+        adapter = self.adapters.verify(request.lora_request) if request.lora_request else ""
         if extras is None or (features and not self._media_is_plain):
             return _UNSURE_MEDIA
         if request.resumable:
             return "a prompt that is streamed in"
-        adapter = self.adapters.verify(request.lora_request) if request.lora_request else ""
         if adapter is None:
             return _UNSURE_ADAPTER
         if embeddings is not None:

@@ -33,6 +33,10 @@ def refuse_config(config: Any) -> str:
         "a model that does not generate": model.runner_type != "generate",
         "non-causal attention": non_causal,
         "hybrid attention": model.is_hybrid or model.is_attention_free,
+        # vLLM turns both off where a backend cannot attend to earlier pages, as for MLA on a CPU.
+        "attention that cannot resume a prefill": not (
+            cache.enable_prefix_caching or config.scheduler_config.enable_chunked_prefill
+        ),
         "a draft model": speculation and speculation.method not in _DRAFTLESS_METHODS,
         "weights that can be updated": updatable,
         "weights that are not local safetensors": (

@@ -257,7 +257,8 @@ class SchedulerSide:
             loop.call(self._store.meter.observe_step, step.tokens, step.pairs, seconds)
 
     def _advance(self, sequence: Sequence) -> None:
-        if sequence.chain is not None and (doubt := self._keys.doubt(sequence.request)):
+        # Asked also of one that bypasses, as its blocks still enter vLLM's own cache.
+        if (doubt := self._keys.doubt(sequence.request)) and sequence.chain is not None:
             self._bypass(sequence, doubt)
         if not sequence.request.is_finished():
             self._catch_up(sequence)

@@ -71,6 +71,8 @@ def command_line(settings: WorkerSettings, port: int, on_cpu: bool) -> list[str]
         from kvstore.memory import memory_limit  # It imports torch.
 
         switches.append("--enforce-eager")
+        if settings.dtype == "auto":  # Most CPUs are several times slower at half precision.
+            flags["--dtype"] = "float32"
         budget = memory_limit() * settings.store.machine_share * _CPU_PAGES_SHARE
         flags["--kv-cache-memory-bytes"] = int(budget / ranks_in(settings.engine_arguments))
     elif settings.gpu_share < 1:

@@ -46,6 +46,14 @@ def test_identity_follows_content_and_settings_but_not_the_path(start, tiny_mode
         ({"layers": [layer_of(window=64)] * 4}, "attention"),
         ({"layers": [layer_of(window=64), layer_of()] * 2}, "hybrid attention"),
         ({"hf_overrides": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}}, "RoPE"),
+        (
+            {
+                "enable_prefix_caching": False,
+                "enable_chunked_prefill": False,
+                "max_num_batched_tokens": 1024,
+            },
+            "resume",
+        ),
         ({"load_format": "dummy"}, "safetensors"),
         ({"weight_transfer_config": {"backend": "nccl"}}, "updated"),
     ],
