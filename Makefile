@@ -6,13 +6,16 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Ikvstore/stubs=proto proto/*.proto
 VLLM_NEWEST := 0.36.0
 VLLM_TEST := .venv-vllm/bin/python -m pytest -q
 
-.PHONY: demo test lint setup redis stubs bench vllm test-vllm bench-vllm
+.PHONY: demo test test-faults lint setup redis stubs bench vllm test-vllm bench-vllm
 
 demo: setup
 	$(BIN)/kvmesh demo
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/faults
+
+test-faults: setup
+	$(BIN)/pytest -q tests/faults
 
 lint: setup
 	$(BIN)/ruff check .
@@ -28,7 +31,7 @@ bench: setup
 
 test-vllm: vllm .venv-vllm/newest/installed
 	PYTHONPATH=.venv-vllm/newest $(VLLM_TEST) tests/vllm/in_process
-	$(VLLM_TEST) --engine vllm tests/vllm tests/fleet \
+	$(VLLM_TEST) --engine vllm tests/vllm tests/fleet tests/faults/test_workers.py \
 	  $(foreach name,serve demo cuda control,--ignore tests/fleet/test_$(name).py)
 
 bench-vllm: vllm .venv-lmcache/installed

@@ -211,8 +211,8 @@ class Engine(contextlib.AbstractContextManager):
         self.store.meter.observe_step = lambda *sample: None
 
     def __exit__(self, *exception):
-        self.scheduler.shutdown()
         self.executor.shutdown()
+        self.scheduler.shutdown()
 
     def add(self, prompt, max_tokens=4, sampling=None, **fields):
         name = uuid.uuid4().hex

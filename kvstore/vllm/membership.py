@@ -16,7 +16,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from kvstore.directory import Directory
 from kvstore.errors import KVMeshError
 from kvstore.lora import LoraLimits, linear_shapes, read_lora
-from kvstore.remote_arena import open_arena
+from kvstore.remote_arena import ArenaTicket, open_arena
 from kvstore.stubs.kvmesh_pb2 import Description
 from kvstore.tasks import Background
 from kvstore.vllm import loop
@@ -30,6 +30,7 @@ from kvstore.vocabulary import describe_tokenizer
 log = logging.getLogger(__name__)
 
 _SERVER_WAIT_SECONDS = 120
+_open_here: dict["Member", list[ArenaTicket | None]] = {}
 
 
 class Member:
@@ -60,13 +61,15 @@ class Member:
         self.store = loop.run(
             self._open(config, ranks, _describe(config, options, ranks[0], pages))
         )
+        _open_here[self] = [rank.arena for rank in ranks]
         self.store.activity.kv_tokens = pages * block_size
         if config.lora_config and options.url:
             self.store.adapters.check = _adapter_check(config)
 
     def close(self) -> None:
-        loop.run(self.background.close())
-        loop.run(self.store.close())
+        if _open_here.pop(self, None) is not None:
+            loop.run(self.background.close())
+            loop.run(self.store.close())
 
     async def _open(
         self, config: Any, ranks: Sequence[RankReport], description: Description
@@ -93,6 +96,12 @@ class Member:
         except TimeoutError:
             log.warning("Nothing answers at %s, which routers are given as this server's URL", url)
         await store.start()
+
+
+def close_directory_using(arena: ArenaTicket) -> None:
+    """vLLM stops its ranks first, but a directory needs its arenas to finish writing to disk."""
+    for member in [member for member, arenas in _open_here.items() if arena in arenas]:
+        member.close()
 
 
 def _adapter_check(config: Any) -> Callable[[Path], object]:

@@ -27,6 +27,8 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     host_cache: pydantic.ByteSize | None = pydantic.Field(None, gt=0)
     device_cache: pydantic.ByteSize | None = pydantic.Field(None, ge=0)
     """For each rank, where `host_cache` is for all of them together."""
+    disk_dir: str | None = None
+    disk_cache: pydantic.ByteSize | None = pydantic.Field(None, ge=0)
     machine_share: float = pydantic.Field(StoreSettings.machine_share, gt=0, le=1)
     verify_share: float = pydantic.Field(StoreSettings.verify_share, ge=0, le=1)
     worker_pid: int = 0
@@ -46,6 +48,8 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
             cache=self.cache,
             host=self.host,
             grpc_port=self.grpc_port and self.grpc_port + engine,
+            disk_dir=self.disk_dir and os.path.abspath(os.path.expanduser(self.disk_dir)),
+            disk_bytes=self.disk_cache and int(self.disk_cache),
             verify_share=self.verify_share,
             secret=os.environ.get(SECRET_VARIABLE, ""),
         )

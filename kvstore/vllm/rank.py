@@ -12,6 +12,7 @@ from kvstore.memory import default_host_bytes
 from kvstore.remote_arena import ArenaServer
 from kvstore.sketch import KVLayer
 from kvstore.vllm import loop, patches
+from kvstore.vllm.membership import close_directory_using
 from kvstore.vllm.messages import RankReport
 from kvstore.vllm.options import Options
 from kvstore.vllm.pages import numbers_of, pages_of
@@ -48,6 +49,7 @@ class RankSide:
     def close(self) -> None:
         if server := self._server:
             self._server = None
+            close_directory_using(server.ticket)
             loop.run(server.close())
             self._arena.close()
 

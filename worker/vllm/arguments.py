@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import math
 import os
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from kvstore.network import LOOPBACK, join_address
 from worker.settings import WorkerSettings
 
 ENGINE_PATH = "/engines/"
+DRAIN_PATH_VARIABLE = "KVMESH_DRAIN_PATH"
 _PARALLEL_SIZES = {
     "tensor": "-tp",
     "pipeline": "-pp",
@@ -58,6 +60,7 @@ def command_line(settings: WorkerSettings, port: int, on_cpu: bool) -> list[str]
         "--dtype": settings.dtype,
         "--max-model-len": settings.max_model_len or "auto",
         "--middleware": "worker.vllm.guard.Guard",
+        "--api-server-count": 1,  # The guard counts running requests in one process.
         "--kv-transfer-config": json.dumps(_transfer_config(settings, port)),
     }
     switches = ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
@@ -94,6 +97,7 @@ def environment(settings: WorkerSettings, on_cpu: bool) -> dict[str, str]:
             filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])))
         ),
         "PYTHONUNBUFFERED": "1",
+        DRAIN_PATH_VARIABLE: f"/drain/{secrets.token_hex()}",  # Only this worker can call it.
     }
     if settings.threads:
         threads = max(settings.threads // ranks_in(settings.engine_arguments), 1)
@@ -141,6 +145,8 @@ def _transfer_config(settings: WorkerSettings, port: int) -> dict[str, object]:
             "grpc_port": store.grpc_port,
             "host_cache": store.host_bytes,
             "device_cache": store.device_bytes,
+            "disk_dir": store.disk_dir,
+            "disk_cache": store.disk_bytes,
             "machine_share": store.machine_share / engines,
             "verify_share": store.verify_share,
             "worker_pid": os.getpid(),

@@ -11,11 +11,13 @@ from collections.abc import AsyncIterator, Iterator
 
 from kvstore.checkpoint import locate_model
 from kvstore.children import child_process
+from kvstore.engine_client import EngineClient, EngineRefusedError
 from kvstore.errors import KVMeshError
+from kvstore.http import DRAIN_SECONDS
 from kvstore.network import url_of
 from kvstore.vllm.health import until_served
 from worker.settings import WorkerSettings
-from worker.vllm.arguments import command_line, environment, is_cpu_build
+from worker.vllm.arguments import DRAIN_PATH_VARIABLE, command_line, environment, is_cpu_build
 from worker.vllm.output import Output
 
 # -P keeps a worker.py in the current folder from hiding this package.
@@ -33,16 +35,27 @@ async def vllm_replica(settings: WorkerSettings, listener: socket.socket) -> Asy
     url, on_cpu = url_of(listener), is_cpu_build()
     command = command_line(settings, listener.getsockname()[1], on_cpu)
     command[0] = str(locate_model(settings.model))
-    with _kept_for_another(listener), _running(command, environment(settings, on_cpu)) as process:
+    variables = environment(settings, on_cpu)
+    with _kept_for_another(listener), _running(command, variables) as process:
         output = Output(process)
         try:
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(_watch(process, output))
                 await until_served(url)
-                yield
-                watching.cancel()
+                try:
+                    yield
+                finally:
+                    watching.cancel()
+                    await _drain(url, settings.store.secret, variables[DRAIN_PATH_VARIABLE])
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+
+async def _drain(url: str, secret: str, path: str) -> None:
+    """vLLM's own draining would answer new requests as if they had been aborted."""
+    with contextlib.suppress(EngineRefusedError, TimeoutError):
+        async with asyncio.timeout(DRAIN_SECONDS):
+            await EngineClient(url, secret).post(path, {})
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from kvstore.ranks import ENGINE
 from kvstore.stubs.kvmesh_pb2 import Outcome
-from testbed.vllm_engines import BLOCK
+from testbed.vllm_engines import BLOCK, Engine
 
 both_schedulers = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
 
@@ -154,3 +154,10 @@ def test_preemption_and_aborts_leak_nothing_and_publish_nothing_wrong(start, new
         assert engine.store.counters["blocks_loaded"]
         assert not (engine.status().queue or engine.status().decoding)
     assert sum(request.num_preemptions for request in requests)
+
+
+def test_the_disk_tier_outlasts_the_engine(tiny_model, redis, new_prompt, tmp_path):
+    options, prompt = {"disk_dir": str(tmp_path), "disk_cache": "64MiB"}, new_prompt()
+    for reused in (0, 512):
+        with Engine(tiny_model, redis.url, options=options) as engine:
+            assert engine.complete(prompt) == reused
