@@ -29,8 +29,8 @@ from worker.vllm.arguments import private_environment
 
 LMCACHE = Path(__file__).parent.parent / ".venv-lmcache/bin"
 FLAGS = ["--max-model-len", 8192, "--kv-cache-memory-bytes", "1G"]
-# Prompt tokens, clients and rounds.
-HITS = [(256, 1, 10), (2050, 1, 8), (8000, 1, 2), (2050, 8, 1)]
+# Prompt tokens, clients and rounds. 256 ends on a block's edge, and 258 does not.
+HITS = [(256, 1, 10), (258, 1, 10), (2050, 1, 8), (8000, 1, 2), (2050, 8, 1)]
 # The same, and answer tokens.
 MISSES = [(256, 1, 16, 8), (2050, 1, 4, 8), (256, 8, 4, 16)]
 # Both caches save in the background. A hit is timed once they are idle.
@@ -160,11 +160,13 @@ def main():
     parser.add_argument("--arms", nargs="*", default=["LMCache", "plain"], help="beside kvmesh")
     parser.add_argument("--tokens", type=int, nargs="+", help="only the cases of these lengths")
     parser.add_argument("--clients", type=int, nargs="+", help="only the cases with these")
+    parser.add_argument("--only", choices=["hits", "misses"])
     parser.add_argument("--rounds", type=int, help="instead of each case's own number")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    cases = [(measure_hits, case) for case in HITS]
-    cases += [(measure_misses, case) for case in MISSES if "plain" in arguments.arms]
+    cases = [(measure_hits, case) for case in HITS if arguments.only != "misses"]
+    if "plain" in arguments.arms and arguments.only != "hits":
+        cases += [(measure_misses, case) for case in MISSES]
     with contextlib.ExitStack() as stack:
         servers = start_servers(
             stack, locate_model(arguments.model), arguments.dtype, arguments.arms

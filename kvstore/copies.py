@@ -1,6 +1,7 @@
 """Moving blocks between an engine's pages and a tier's slots, as opaque bytes."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from kvstore.pool import Slots
 
 # Bounds the temporary that an indexed copy makes on a GPU.
 _STAGING_BYTES = 64 << 20
+# One core cannot fill the memory bus, so a copy this large takes two.
+_SHARED_COPY_BYTES = 16 << 20
 
 
 class Pages:
@@ -38,11 +41,22 @@ def copy_rows(source: torch.Tensor, rows: Slots, target: torch.Tensor, places: S
     """`target[places] = source[rows]`. On a GPU this is queued on the current stream."""
     if source.is_cuda or target.is_cuda:
         copy_staged(source, rows, target, places)
+    elif len(rows) * source[0].nbytes < _SHARED_COPY_BYTES:
+        _copy_on_cpu(source, rows, target, places)
     else:
-        # NumPy moves each unbroken stretch with memmove, at twice the speed of torch's loop.
-        for start, end in adjacent_runs(rows, places):
-            taken, put = _run(source, rows, start, end), _run(target, places, start, end)
-            np.copyto(put.numpy(), taken.numpy())
+        half = len(rows) // 2
+        with ThreadPoolExecutor(1) as helper:
+            other = helper.submit(_copy_on_cpu, source, rows[half:], target, places[half:])
+            _copy_on_cpu(source, rows[:half], target, places[:half])
+            other.result()
+
+
+def _copy_on_cpu(source: torch.Tensor, rows: Slots, target: torch.Tensor, places: Slots) -> None:
+    """NumPy moves each unbroken stretch with memmove, at twice the speed of torch's loop."""
+    taken, put = source.numpy(), target.numpy()
+    for start, end in adjacent_runs(rows, places):
+        first, place, count = rows[start], places[start], end - start
+        put[place : place + count] = taken[first : first + count]
 
 
 def copy_staged(source: torch.Tensor, rows: Slots, target: torch.Tensor, places: Slots) -> None:
