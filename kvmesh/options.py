@@ -102,7 +102,7 @@ OPTIONS = {
         "where keys, epochs and adapters are kept; under ~/.local/state/kvmesh by default"
     ),
     "max_held": Option(
-        "how many requests may wait at the router for each replica, before a 429; 256 by default",
+        "requests that may wait at the router before a 429; by default 256 for each replica",
         None,
         whole_number(1, 1 << 20),
     ),
