@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from redis import Redis
@@ -17,7 +17,7 @@ from kvstore.stubs.kvmesh_pb2 import LeaseRequest, Policy
 from testbed.stores import BLOCK, IDENTITY, Mesh, eventually
 
 OWNERS = [owner_of("tenant", name) for name in "ab"]
-LONGEST, AT_ONCE = 6, 20
+LONGEST, AT_ONCE = 6, 5
 NODES, TENANTS = st.integers(0, 1), st.sampled_from(OWNERS)
 PATHS = st.lists(st.integers(0, 1), min_size=1, max_size=LONGEST)
 
@@ -27,7 +27,7 @@ class Stores(RuleBasedStateMachine):
         super().__init__()
         self.loop, self.mesh, self.redis_url = asyncio.Runner(), Mesh(redis_url), redis_url
         self.policy, self.adapter = Policy(lineage="one"), "0"
-        self.requests, self.chains, self.turns = [[], []], [], itertools.count()
+        self.requests, self.chains = [[], []], []
         self.nodes = [self.loop.run(self._join(number)) for number in (0, 1)]
 
     async def _join(self, number):
@@ -55,12 +55,15 @@ class Stores(RuleBasedStateMachine):
 
     @rule(number=NODES, owner=TENANTS, path=PATHS)
     def request(self, number, owner, path):
-        if sum(not task.done() for task in self.requests[number]) < AT_ONCE // 4:
-            first = next(self.turns) % AT_ONCE * LONGEST
+        taken = {task.get_name() for task in self.requests[number] if not task.done()}
+        if free := [
+            page for page in range(0, AT_ONCE * LONGEST, LONGEST) if str(page) not in taken
+        ]:
+            first = free[0]
             work = self._serve(
                 self.nodes[number], self._chain(owner, path), [*range(first, first + LONGEST)]
             )
-            self.requests[number].append(self.loop.get_loop().create_task(work))
+            self.requests[number].append(self.loop.get_loop().create_task(work, name=str(first)))
             self.wait(0)
 
     @rule(number=NODES, owner=TENANTS, path=PATHS)
@@ -164,6 +167,9 @@ def test_no_interleaving_gives_a_wrong_block_a_leak_or_a_stale_index(redis):
     run_state_machine_as_test(
         lambda: Stores(redis.url),
         settings=settings(
-            max_examples=12, stateful_step_count=40, suppress_health_check=list(HealthCheck)
+            max_examples=12,
+            phases=[Phase.generate],
+            stateful_step_count=40,
+            suppress_health_check=list(HealthCheck),
         ),
     )
