@@ -2,6 +2,8 @@
 
 import msgspec
 
+from kvstore.http import ApiError
+
 # With these a client could reach another's blocks, or jump the queue.
 _ROUTERS_FIELDS = (
     "cache_salt",
@@ -11,6 +13,8 @@ _ROUTERS_FIELDS = (
     "ec_transfer_params",
     "vllm_xargs",
 )
+# With any KV connector vLLM takes these, and one of a wrong shape crashes its engine.
+_EMBEDDED_MEDIA = ("image_embeds", "audio_embeds", "video_embeds")
 _CONVERSATIONS = ("messages", "input", "system")
 
 
@@ -19,13 +23,13 @@ def outgoing_body(
 ) -> bytes:
     kept = {k: v for k, v in fields.items() if k not in _ROUTERS_FIELDS}
     for name in kept.keys() & _CONVERSATIONS:
-        _remove_media_ids(kept[name])
+        _screen_media(kept[name])
     if route == "/v1/responses":  # There vLLM ignores the x-request-id header.
         kept["request_id"] = f"resp_{request_id}"
     return msgspec.json.encode({**kept, "model": model, "cache_salt": salt})
 
 
-def _remove_media_ids(conversation: object) -> None:
+def _screen_media(conversation: object) -> None:
     """vLLM would take a client's `uuid` for the content's hash, in a cache that has no salt."""
     pending = [conversation]
     while pending:
@@ -33,4 +37,6 @@ def _remove_media_ids(conversation: object) -> None:
             pending += item
         elif isinstance(item, dict):
             item.pop("uuid", None)
+            if any(kind in item or kind == item.get("type") for kind in _EMBEDDED_MEDIA):
+                raise ApiError(400, "Send media as files or URLs, not as embeddings.")
             pending += (item.get("content"), item.get("output"))

@@ -145,6 +145,13 @@ def test_a_body_past_a_limit_gets_a_4xx(fleet, extra, status, cause):
     assert (reply.status, cause in reply.body["error"]["message"]) == (status, True)
 
 
+def test_media_embeddings_do_not_reach_an_engine(fleet):
+    content = [{"type": "image_embeds", "image_embeds": "AAAA"}]
+    body = {"model": "tiny", "messages": [{"role": "user", "content": content}]}
+    reply = fleet.call("/v1/chat/completions", body, fleet.headers(KEY))
+    assert (reply.status, "not as embeddings" in reply.body["error"]["message"]) == (400, True)
+
+
 def test_a_body_just_within_the_depth_limit_is_served(fleet):
     nested = json.loads("[" * (limits.MAX_DEPTH - 1) + "]" * (limits.MAX_DEPTH - 1))
     assert len(fleet.complete("hi", key=KEY, extra=nested).tokens) == 8
