@@ -27,6 +27,8 @@ from router.replica import Replica
 from router.settings import RouterSettings
 
 _CONNECT_SECONDS = 5
+# With the worker's own lookup, a frozen Redis then costs a request under 100 ms.
+_LOOKUP_SECONDS = 0.035
 # Below the five seconds after which vLLM's server closes an idle connection.
 _KEEPALIVE_SECONDS = 4
 
@@ -139,7 +141,7 @@ async def running_router(
 ) -> AsyncIterator[Router]:
     """It follows the fleet while the block runs. The caller serves its `app` on `listener`."""
     async with contextlib.AsyncExitStack() as stack:
-        index = Index(settings.redis_url)
+        index = Index(settings.redis_url, patience=_LOOKUP_SECONDS)
         stack.push_async_callback(index.close)
         mirror = Mirror(settings.redis_url)
         stack.push_async_callback(mirror.close)
