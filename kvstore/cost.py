@@ -37,7 +37,7 @@ class CostModel:
 
     def prefill(self, tokens: int, cached: int = 0) -> float:
         """`C(tokens) - C(cached)`."""
-        return self.a * (tokens - cached) + self.b * attention_pairs(tokens, cached)
+        return (tokens - cached) * (self.a + self.b * (tokens + cached + 1) / 2)
 
     def transfer(self, tokens: int) -> float:
         return self.fetch_overhead + self.fetch * tokens if tokens > 0 else 0.0
@@ -59,6 +59,8 @@ class CostModel:
         fetch = 0.0
         if remote > cached and self.fetch_gain(cached, remote, stored) > 0:
             cached, fetch = remote, self.transfer(remote - stored)
+        if cached >= tokens > 0:  # The last token is always computed.
+            cached, in_engine = tokens - 1, min(in_engine, tokens - 1)
         return Service(
             fetch, self.load * (cached - in_engine), self.prefill(tokens, cached), cached
         )

@@ -19,9 +19,7 @@ _CENSUS = 1 << 13
 # A kind is how often the block was asked for, and how much was new in the last prompt that did.
 _MAX_USES = 6
 _NOVELTY = np.array([1 / 8, 1 / 2, 2])
-# A prompt's last block is a kind apart: the next turn often changes it. It counts as one use.
-_NEW_ENDING = (_MAX_USES + 1) * (len(_NOVELTY) + 1) + 1
-_KINDS = _NEW_ENDING + 1
+_KINDS = (_MAX_USES + 1) * (len(_NOVELTY) + 1)
 # Ages are in sixteenths of the capacity, on a logarithmic scale.
 _UNITS_PER_CAPACITY = 16
 _BUCKETS_PER_DOUBLING = 2
@@ -69,8 +67,6 @@ class ReuseModel:
         kinds: Kinds = (np.minimum(uses + 1, _MAX_USES) + novelty * (_MAX_USES + 1)).astype(
             np.uint8
         )
-        if not uses[-1]:
-            kinds[-1] = _NEW_ENDING
         self._advance(len(keys))
         self._check[places], self._kind[places], self._seen[places] = checks, kinds, self.now
         return kinds

@@ -5,6 +5,7 @@ No I/O, and the clock is passed in: the live router and the simulator both run t
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Generic, cast
 
@@ -39,8 +40,9 @@ class Dispatcher(Generic[R]):
         self.policy = Policy()
         self._clock, self._max_held = clock, max_held
         self._queue: FairQueue[Ticket[R]] = FairQueue()
-        self._wanted: dict[R, None] = {}
-        """The replicas that held requests could go to."""
+        self._wanted: Counter[R] = Counter()
+        """How many held requests could go to each replica."""
+        self._down: set[R] = set()
         self._longest_fetch = 0.0
         self._random = random.Random(seed)
 
@@ -54,15 +56,17 @@ class Dispatcher(Generic[R]):
         first = self._random.randrange(count := len(replicas))
         turned = replicas[first:] + replicas[:first]
         ticket.sightings = {replica: ticket.sightings[replica] for replica in turned}
-        self._wanted |= dict.fromkeys(replicas)
-        busy = len([replica for replica in replicas if replica.requests > replica.decoding])
-        self.policy.crowd.add((len(self._queue) + busy) / count)
-        listener = self._on_status
+        self._wanted.update(replicas)
+        listener, crowd = self._on_status, len(self._queue)
         for replica in replicas:
             replica.on_status = listener
+            crowd += replica.requests > replica.decoding
+        self.policy.crowd.add(crowd / count)
         ticket.arrived, ticket.held = self._clock(), True
         self._price(ticket)
         self._queue.add(ticket)
+        if self._down and not any(map(ticket.allowed, replicas)):
+            self._down = set()
         self.advance()
         if ticket.held and len(self._queue) > (self._max_held or _HELD_PER_REPLICA * count):
             refused = self._queue.to_refuse(ticket)
@@ -76,22 +80,19 @@ class Dispatcher(Generic[R]):
         """The request has ended, whether it was held, refused, cancelled or answered."""
         if ticket.held:
             self._release(ticket)
-        elif replica := ticket.replica:
-            if answered:
+        elif not (ticket.replica and ticket.replica.remove(ticket.id, answered)):
+            if answered and ticket.replica:
                 self.policy.answer_seconds.add(self._clock() - ticket.sent_at)
-            if not (work := replica.remove(ticket.id)):
-                return
-            if answered:
-                replica.sent.insert(work.keys)
-                self._spread(replica, work.keys)
+            return
         self.advance()
 
     def advance(self) -> None:
         now, wake = self._clock(), None
+        self._release_stranded()
         while self._queue and wake is None:
             wake = self._decide_one(now)
         if wake is None:
-            wake, self._wanted, self._longest_fetch = math.inf, {}, 0.0
+            wake, self._longest_fetch = math.inf, 0.0
         if wake != self.wake_at:
             self.wake_at = wake
             self.on_wake_change()
@@ -104,7 +105,7 @@ class Dispatcher(Generic[R]):
         for ticket in self._queue:
             if not free or budget <= 0:
                 break
-            if ticket.leader and ticket.leader[0].is_computing(ticket.leader[1]):
+            if ticket.leader and ticket.leader[0].is_computing(ticket.leader[1], now):
                 continue
             allowed = ticket.allowed
             options = [option for option in ticket.services if allowed(option[0])]
@@ -117,7 +118,7 @@ class Dispatcher(Generic[R]):
                 ticket.on_decided()
                 return None
             replica, prediction = choice
-            service = dict(options)[replica]
+            service = next(own for option, own in options if option is replica)
             if replica not in planned:
                 if (early := self._too_early(ticket, replica, service, prediction, now)) > 0:
                     soonest = min(soonest, early)
@@ -137,9 +138,9 @@ class Dispatcher(Generic[R]):
         free, soonest, lead = set(), _RETRY_SECONDS, _LEAD_SECONDS + self._longest_fetch
         for replica in self._wanted:
             early = replica.backlog(now) - lead - _BATCH_OVERHEADS * replica.costs.overhead
-            if early <= 0 or replica.shortest_first or not replica.ready:
+            if replica.ready and (early <= 0 or replica.shortest_first):
                 free.add(replica)
-            elif early < soonest:
+            elif 0 < early < soonest:
                 soonest = early
         return free, soonest
 
@@ -159,11 +160,11 @@ class Dispatcher(Generic[R]):
         keys, size, costs = ticket.sightings[chosen].keys, chosen.block_size, chosen.costs
         most = 0.0
         for replica in ticket.sightings:
-            for work in replica.prefilling.values():
+            for work in replica.leaders:
                 if not share_block(keys, work.keys, service.cached_tokens // size):
                     continue
                 reachable = (chosen.can_fetch and replica.can_fetch) or ticket.allowed(replica)
-                if reachable and replica.ready and replica.sent.capacity:
+                if reachable and replica.is_computing(work, now) and replica.sent.capacity:
                     shared = min(size * shared_blocks(keys, work.keys), ticket.tokens)
                     rest = costs.prefill(ticket.tokens, shared)
                     saved = service.prefill - rest - costs.overhead - _LEAD_SECONDS
@@ -193,6 +194,22 @@ class Dispatcher(Generic[R]):
     def _release(self, ticket: Ticket[R], served: float = 0.0) -> None:
         ticket.held = False
         self._queue.remove(ticket, served)
+        if not self._queue:
+            self._wanted.clear()
+            return
+        for replica in ticket.sightings:
+            self._wanted[replica] -= 1
+            if not self._wanted[replica]:
+                self._wanted.pop(replica)
+
+    def _release_stranded(self) -> None:
+        """A round reaches only requests that a free replica might take."""
+        down, before = {replica for replica in self._wanted if not replica.ready}, self._down
+        self._down = down
+        for ticket in list(self._queue) if down - before else ():
+            if not any(map(ticket.allowed, ticket.sightings)):
+                self._release(ticket)
+                ticket.on_decided()
 
     def _on_status(self, replica: Outlook, started: list[Work]) -> None:
         for work in started:

@@ -1,5 +1,6 @@
 """A replica's load as a router sees it: its last status, and what was sent to it since."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,11 @@ from kvstore.cost import CostModel, Service
 from kvstore.stubs.kvmesh_pb2 import Status
 from router.sent import SentPrefixes
 
-# A request that statuses still do not show this long after it was due has some other name there.
+# A request that statuses still do not show this long after it was due is not in the engine's line.
 _UNSEEN_SECONDS = 0.5
+# A short answer can overtake the report of its first token by about this much.
+_REPORT_SECONDS = 0.05
+_MAX_UNCONFIRMED = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +31,7 @@ class Work:
     adapter_seconds: float | None = None
     """What `due` allows for loading its adapter, if that is not resident."""
     reported: bool = False
+    answered_at: float = -math.inf
 
 
 class Outlook:
@@ -44,7 +49,10 @@ class Outlook:
         self.namespace, self.block_size = namespace, block_size
         self.shortest_first, self.step_tokens = shortest_first, step_tokens
         self.ready = False
+        self.disk_read = 0.0
         self.prefilling: dict[str, Work] = {}
+        self._unconfirmed: dict[str, Work] = {}
+        """No longer load. Only a report tells held requests that it was computed, not refused."""
         self.on_status: Callable[[Outlook, list[Work]], None] = lambda outlook, started: None
         """Called after each status, with this router's requests that now have a token."""
         self.store_blocks = max((t.free + t.cached + t.pinned for t in status.tiers), default=0)
@@ -64,7 +72,8 @@ class Outlook:
         self.adapters = set(status.resident_adapters[:])
         started = []
         for report in status.reports[:]:
-            if work := self.prefilling.pop(report.request, None):
+            name = report.request
+            if work := self.prefilling.pop(name, None) or self._unconfirmed.pop(name, None):
                 started.append(work)
             else:
                 self.sent.displace(report.prompt_tokens // self.block_size)
@@ -75,7 +84,7 @@ class Outlook:
             if work.reported:
                 self._left[work.id] = self._correct(work, self._left[work.id], now)
             elif now > work.due + _UNSEEN_SECONDS:
-                started.append(self.prefilling.pop(work.id))
+                self._set_aside(work)
         for work in started:
             self.sent.insert(work.keys)
         self._recount()
@@ -85,13 +94,20 @@ class Outlook:
         self.prefilling[work.id] = work
         self._recount()
 
-    def remove(self, request: str) -> Work | None:
-        if work := self.prefilling.pop(request, None):
+    def remove(self, request: str, answered: bool) -> bool:
+        """Whether it was still waiting for its first token."""
+        if work := self.prefilling.get(request):
+            work.answered_at = self._clock() if answered else -math.inf
+            if answered:  # The same client may be back before the report is.
+                self.sent.insert(work.keys)
+            self._set_aside(work)
             self._left.pop(request, None)
             self._recount()
-        return work
+        return work is not None
 
-    def is_computing(self, work: Work) -> bool:
+    def is_computing(self, work: Work, now: float) -> bool:
+        if work.id in self._unconfirmed:
+            return now < work.answered_at + _REPORT_SECONDS
         return self.ready and work.id in self.prefilling
 
     def backlog(self, now: float) -> float:
@@ -110,6 +126,11 @@ class Outlook:
     def queue_seconds(self) -> float:
         return self.backlog(self._clock())
 
+    def _set_aside(self, work: Work) -> None:
+        self._unconfirmed[work.id] = self.prefilling.pop(work.id)
+        if len(self._unconfirmed) > _MAX_UNCONFIRMED:
+            del self._unconfirmed[next(iter(self._unconfirmed))]
+
     def _correct(self, work: Work, reported: float, now: float) -> float:
         """An engine counts a prompt in full until it has looked in its caches."""
         if reported < 0.999 * self.costs.prefill(work.tokens) or not work.service.cached_tokens:
@@ -127,4 +148,9 @@ class Outlook:
                 self._lengths.append(sum(work.service[:3]))
                 self._unreported += self._lengths[-1]
                 self.running_tokens += work.tokens
+        self.leaders = list(self.prefilling.values())
+        """The work that `is_computing` may be true of."""
+        if self._unconfirmed:
+            since = self._clock() - _REPORT_SECONDS
+            self.leaders += [w for w in self._unconfirmed.values() if w.answered_at > since]
         self.requests = self.decoding + len(self._lengths)

@@ -25,8 +25,8 @@ from router.ticket import Sighting, Ticket
 
 # Past this, the prompt is too long for the engine or the rest does not affect the choice.
 _CHARACTERS_PER_TOKEN = 16
-# A thread costs more than tokenising a body this small.
-_INLINE_BYTES = 2048
+# A larger body would hold up the streams for more than a few milliseconds, so it gets a thread.
+_INLINE_BYTES = 48 << 10
 _REMEMBERED_KEYS = 1 << 18
 _ENTRY_KEYS = 8
 _COMPUTES_NOTHING = "/tokenize"
@@ -88,8 +88,9 @@ class Placer:
             held = await self._index.lookup_tiers(keys, [replica.card for replica in group])
             for replica in group:
                 tiers = held.get(replica.card.incarnation, {})
-                stored = max(tiers.values()) if tiers else None
-                found[replica] = Sighting(keys, tokens, stored, tiers.get("device", 0))
+                device, host, disk = (tiers.get(name, 0) for name in ("device", "host", "disk"))
+                stored = max(device, host) if tiers else None
+                found[replica] = Sighting(keys, tokens, stored, device, disk)
         return found
 
     @contextlib.asynccontextmanager

@@ -46,6 +46,7 @@ class Replica(Outlook):
             "decoding": status.decoding,
             "queue_ms": 1e3 * self.queue_seconds(),
             "costs": self.costs,
+            "disk_read": self.disk_read,
             "kv_tokens": status.kv_tokens,
             "running_tokens": status.running_tokens,
             "engine_blocks": description.engine_blocks,

@@ -18,8 +18,9 @@ class Sighting:
     keys: Sequence[bytes]
     tokens: int
     stored: int | None = None
-    """Blocks in the replica's store, by the index. None if the index cannot say."""
+    """Blocks in the replica's memory tiers, by the index. None if the index cannot say."""
     on_device: int = 0
+    on_disk: int = 0
     known: int = 0
     """The blocks that the last price took the replica to have."""
 
@@ -49,33 +50,40 @@ class Ticket(Generic[R]):
 
     def price(self) -> None:
         """Work out what the request would cost on each replica, if that were idle."""
-        fetchable: dict[bytes, int] = {}
-        for replica, seen in self.sightings.items():
-            if (
-                replica.can_fetch
-                and seen.stored
-                and seen.stored > fetchable.get(replica.namespace, 0)
-            ):
-                fetchable[replica.namespace] = seen.stored
+        fetchable = self._fetchable()
         services, in_engine, keys, least, longest = [], 0, None, math.inf, 0.0
         for replica, seen in self.sightings.items():
-            size, sent = replica.block_size, replica.sent
+            size, sent, costs = replica.block_size, replica.sent, replica.costs
             in_engine = sent.in_engine(seen.keys, in_engine if seen.keys is keys else 0)
             keys = seen.keys
             stored = sent.match(keys) if seen.stored is None else seen.stored
             seen.known = stored if stored > in_engine else in_engine
-            fetch, load, prefill, _ = service = replica.costs.service(
-                seen.tokens,
-                size * (in_engine if in_engine > seen.on_device else seen.on_device),
-                size * stored,
-                size * fetchable.get(replica.namespace, 0) if replica.can_fetch else 0,
-            )
+            ready = size * (in_engine if in_engine > seen.on_device else seen.on_device)
+            remote = size * fetchable.get(replica.namespace, 0) if replica.can_fetch else 0
+            service = costs.service(seen.tokens, ready, size * stored, remote)
+            if seen.on_disk > seen.known:
+                reading = replica.disk_read * size * (seen.on_disk - stored)
+                other = costs.service(seen.tokens, ready, size * seen.on_disk, remote)
+                if reading + sum(other[:3]) < sum(service[:3]):
+                    service = other._replace(fetch=other.fetch + reading)
             services.append((replica, service))
+            fetch, load, prefill, _ = service
             if load + prefill < least:
                 least, self.tokens = load + prefill, seen.tokens
             if fetch > longest:
                 longest = fetch
         self.services, self.seconds, self.longest_fetch = services, least, longest
+
+    def _fetchable(self) -> dict[bytes, int]:
+        """The most blocks that a replica of each identity would lend."""
+        most: dict[bytes, int] = {}
+        for replica, seen in self.sightings.items():
+            blocks = seen.stored or 0
+            if seen.on_disk > blocks and replica.disk_read + replica.costs.fetch < replica.costs.a:
+                blocks = seen.on_disk
+            if replica.can_fetch and blocks > most.get(replica.namespace, 0):
+                most[replica.namespace] = blocks
+        return most
 
 
 def share_block(one: Sequence[bytes], other: Sequence[bytes], block: int) -> bool:

@@ -42,8 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-profile", metavar="FILE", help="write the profile that is used")
     add("--engine-tokens", metavar="N", help="each engine's KV memory, such as 400k")
     add("--host-tokens", metavar="N", help="each replica's host tier, such as 1M")
+    add("--disk-tokens", metavar="N", help="each replica's disk tier (default: none)")
     add("--link", metavar="SIZE", help="bytes a second between replicas, such as 25GB")
-    add("--routers", metavar="N", default="1", help="routers that share the traffic (default: 1)")
+    add(
+        "--routers",
+        metavar="N",
+        default="1",
+        help="kvmesh routers that share the traffic (default: 1)",
+    )
     add(
         "--prediction-error",
         metavar="SHARE",

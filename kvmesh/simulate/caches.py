@@ -10,7 +10,7 @@ class LruCache:
     """Blocks in use are held by count. The rest go least recently used first, as in vLLM."""
 
     def __init__(self, capacity: int, keeps: bool = True) -> None:
-        self._capacity, self._keeps = capacity, keeps
+        self.capacity, self._keeps = capacity, keeps
         self._users: dict[bytes, int] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
         self._private = 0
@@ -25,7 +25,7 @@ class LruCache:
     def acquire(self, held: Sequence[bytes], more: int) -> bool:
         """Take these cached blocks and `more` empty ones. One request alone always fits."""
         idle = [key for key in held if key in self._idle]
-        if self.used() and self.used() + len(idle) + more > self._capacity:
+        if self.used() and self.used() + len(idle) + more > self.capacity:
             return False
         for key in idle:
             del self._idle[key]
@@ -61,5 +61,5 @@ class LruCache:
         self._trim()
 
     def _trim(self) -> None:
-        for _ in range(min(len(self._users) + self._private - self._capacity, len(self._idle))):
+        for _ in range(min(len(self._users) + self._private - self.capacity, len(self._idle))):
             del self._users[self._idle.popitem(last=False)[0]]

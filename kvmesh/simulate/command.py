@@ -100,8 +100,8 @@ def _text(policies: dict[str, dict[str, Any]], setup: Setup, requests: int) -> s
     others = "kvmesh's store" if setup.baselines_share else "local LRU caches"
     return (
         f"Simulated: {requests:,} requests at {setup.speedup:g}x on {setup.replicas} replicas of "
-        f"{profile.name},\neach with {profile.engine_tokens:,} tokens in the engine and "
-        f"{profile.host_tokens:,} in host memory.\n"
+        f"{profile.name},\neach with {profile.engine_tokens:,} tokens in the engine, "
+        f"{profile.host_tokens:,} in host memory and {profile.disk_tokens:,} on disk.\n"
         f"Times are to the first token, in ms. Rules other than kvmesh have {others}.\n\n"
         f"{table(header + ['capacity'] * searched, rows)}\n\n"
         + ("Capacity is" if searched else "--capacity finds")
@@ -121,10 +121,9 @@ def _profile(settings: Namespace) -> Profile:
     else:
         profile = read_profile(Path(settings.profile))
     changes: dict[str, float] = {}
-    if settings.engine_tokens is not None:
-        changes["engine_tokens"] = _whole("--engine-tokens", settings.engine_tokens, 1, _MAX_TOKENS)
-    if settings.host_tokens is not None:
-        changes["host_tokens"] = _whole("--host-tokens", settings.host_tokens, 0, _MAX_TOKENS)
+    for name, least in (("engine_tokens", 1), ("host_tokens", 0), ("disk_tokens", 0)):
+        if (text := getattr(settings, name)) is not None:
+            changes[name] = _whole(f"--{name.replace('_', '-')}", text, least, _MAX_TOKENS)
     if settings.link is not None:
         if not profile.token_bytes:
             raise KVMeshError("--link needs token_bytes: save the profile, and fill that in.")

@@ -133,7 +133,13 @@ class Engine:
             end = min(job.progress.computed + budget, job.request.tokens)
             budget -= end - job.progress.computed
             chunks.append((job, end))
+            # vLLM lets a later request of the same step hit these blocks.
+            new = job.request.keys[job.named_blocks : self._blocks_in(job.request, end)]
+            job.named_blocks += self.pages.name(new)
         return chunks, stall
+
+    def _blocks_in(self, request: Request, tokens: int) -> int:
+        return len(request.keys) if tokens == request.tokens else tokens // self._block_size
 
     def _admit(self, job: Job) -> bool:
         """Take its pages, the answer's too, and start loading what the store has of it."""
@@ -146,7 +152,7 @@ class Engine:
             return False
         job.blocks, job.named_blocks = blocks, in_engine
         self._adapter_users[request.adapter] += 1
-        cached = max(self.store.match(request.keys), in_engine)
+        cached = max(self.store.host.match(request.keys), in_engine)
         progress.computed = min(cached * size, request.tokens - 1)
         progress.peer_tokens = min(min(job.fetched_blocks, cached) * size, progress.computed)
         progress.local_tokens = progress.computed - progress.peer_tokens
@@ -185,6 +191,7 @@ class Engine:
         self._context += steps * len(self._decoding)
         for job, end in chunks:
             job.progress.computed = end
+            self.store.save(job.request, self._blocks_in(job.request, end))
             if end == job.request.tokens:
                 self._first_token(job)
         changed = bool(chunks)
@@ -203,8 +210,6 @@ class Engine:
     def _first_token(self, job: Job) -> None:
         request, job.first_token = job.request, self._clock.now
         self._prefilling.remove(job)
-        job.named_blocks += self.pages.name(request.keys[job.named_blocks :])
-        self.store.save(request, len(request.keys))
         last_step = self._steps + request.answer_tokens - 1
         heapq.heappush(self._decoding, (last_step, next(self._order), job))
         self._context += request.tokens + 1

@@ -35,6 +35,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     engine_cache: bool = True
     """Whether the engine keeps finished prefixes in its own KV memory, as vLLM does."""
     host_tokens: _Tokens = 1_000_000
+    disk_tokens: _Tokens = 0
+    disk_read: _Seconds = _REFERENCE_BYTES / 10e9
     load: _Seconds = _REFERENCE_BYTES / 50e9
     fetch: _Seconds = _REFERENCE_BYTES / 25e9
     fetch_overhead: _Seconds = 1e-3
@@ -62,7 +64,8 @@ def profile_of_fleet(replicas: list[dict[str, Any]]) -> Profile:
     costs = {name: statistics.median(r["costs"][name] for r in same) for name in first["costs"]}
     if not (costs["a"] and first["kv_tokens"]):
         raise KVMeshError("The fleet has not measured itself yet: send it a few requests first.")
-    stored = max((tier["capacity"] for tier in first["tiers"].values()), default=0)
+    size = first["identity"]["block_size"]
+    tiers = {name: size * tier["capacity"] for name, tier in first["tiers"].items()}
     return Profile(
         name=f"{first['model']} on {first['device']}, measured",
         a=costs["a"],
@@ -75,7 +78,9 @@ def profile_of_fleet(replicas: list[dict[str, Any]]) -> Profile:
         token_bytes=None,
         engine_tokens=first["kv_tokens"],
         engine_cache=first["engine_blocks"] > 0,
-        host_tokens=stored * first["identity"]["block_size"],
+        host_tokens=max(tiers.get("host", 0), tiers.get("device", 0)),
+        disk_tokens=tiers.get("disk", 0),
+        disk_read=first["disk_read"] or Profile().disk_read,
         load=costs["load"],
         fetch=costs["fetch"],
         fetch_overhead=costs["fetch_overhead"],

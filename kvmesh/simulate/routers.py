@@ -33,14 +33,20 @@ class MeshRouter:
                 step_tokens=profile.step_tokens,
                 clock=clock.read,
             )
-            outlook.ready = True
+            outlook.ready, outlook.disk_read = True, profile.disk_read
             engine.reporter.watchers.append(outlook.update)
             self._engines[outlook] = engine
 
     def route(self, job: Job) -> None:
-        request = job.request
+        request, keys = job.request, job.request.keys
         sightings = {
-            outlook: Sighting(request.keys, request.tokens, engine.store.match(request.keys))
+            outlook: Sighting(
+                keys,
+                request.tokens,
+                engine.store.host.match(keys),
+                0,
+                engine.store.disk.match(keys),
+            )
             for outlook, engine in self._engines.items()
         }
 

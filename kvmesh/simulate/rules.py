@@ -140,7 +140,9 @@ class RuleRouter:
         replica = self._random.choice(best)
         replica.requests += 1
         replica.sent += 1
-        replica.prefilling[job] = replica.cached(request)
+        counts_fetch = self._rule is conductor and replica.engine.store.peers
+        holders = self._replicas if counts_fetch else [replica]
+        replica.prefilling[job] = max(holder.cached(request) for holder in holders)
         replica.active_blocks.update(request.keys)
         if self._rule is sglang:
             replica.tree.insert(request.keys)

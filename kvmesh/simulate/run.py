@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kvmesh.simulate.caches import LruCache
 from kvmesh.simulate.clock import Clock
 from kvmesh.simulate.engine import Engine, Job
 from kvmesh.simulate.profile import Profile
@@ -17,6 +18,7 @@ from kvmesh.simulate.store import LocalStore, SharedStore
 from kvmesh.simulate.trace import Request
 from kvstore.activity import Progress
 from kvstore.cost import CostModel, Savings
+from kvstore.pool import BlockPool
 
 SLO_SHARE = 0.9
 _CAPACITY_PRECISION = 1.1
@@ -39,12 +41,12 @@ class Setup:
 def replay(requests: Sequence[Request], policy: str, setup: Setup) -> list[Job]:
     clock, ours = Clock(), policy == "kvmesh"
     engines = _engines(setup, clock, ours or setup.baselines_share, requests)
-    routers = [
-        MeshRouter(engines, setup.profile, setup.block_size, clock, setup.seed + number)
-        if ours
-        else RuleRouter(RULES[policy], engines, setup.block_size, clock, setup.seed + number)
-        for number in range(setup.routers)
-    ]
+    routers: Sequence[MeshRouter | RuleRouter]
+    if ours:
+        seeds = range(setup.seed, setup.seed + setup.routers)
+        routers = [MeshRouter(engines, setup.profile, setup.block_size, clock, n) for n in seeds]
+    else:
+        routers = [RuleRouter(RULES[policy], engines, setup.block_size, clock, setup.seed)]
     jobs: list[Job] = []
 
     def arrive(number: int) -> None:
@@ -62,16 +64,23 @@ def replay(requests: Sequence[Request], policy: str, setup: Setup) -> list[Job]:
 def _engines(setup: Setup, clock: Clock, share: bool, requests: Sequence[Request]) -> list[Engine]:
     profile, size = setup.profile, setup.block_size
     # A pool's memory is allocated at once, and room for more than the whole trace is never used.
-    blocks = min(profile.host_tokens // size, sum(len(request.keys) for request in requests))
-    shared = [SharedStore(blocks, size, profile, clock) for _ in range(setup.replicas * share)]
-    for store in shared:
-        store.peers = [peer for peer in shared if peer is not store]
+    whole = sum(len(request.keys) for request in requests)
+    host, disk = (
+        min(tokens // size, whole) for tokens in (profile.host_tokens, profile.disk_tokens)
+    )
     engines = []
     for number in range(setup.replicas):
-        reporter = Reporter(profile, clock, blocks, setup.prediction_error, setup.seed + number)
-        reporter.peers = setup.replicas - 1 if share and blocks else 0
-        own = shared[number] if share else LocalStore(blocks)
-        engines.append(Engine(profile, size, own, reporter, clock))
+        reporter = Reporter(profile, clock, host, setup.prediction_error, setup.seed + number)
+        store: LocalStore | SharedStore
+        if share:
+            pools = BlockPool(host, clock=clock.read), BlockPool(disk, clock=clock.read)
+            store, reporter.peers = SharedStore(*pools, size, profile, clock), setup.replicas - 1
+        else:
+            store = LocalStore(LruCache(host), LruCache(disk), size, profile, clock)
+        engines.append(Engine(profile, size, store, reporter, clock))
+    shared = [engine.store for engine in engines if isinstance(engine.store, SharedStore)]
+    for own in shared:
+        own.peers = [peer for peer in shared if peer is not own]
     return engines
 
 

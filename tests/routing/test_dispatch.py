@@ -62,6 +62,9 @@ class Bench:
         self.where(ticket)
         self.now += ticket.prediction.ttft
         self.dispatcher.finish(ticket, answered=True)
+        ticket.replica.update(
+            self.status(ticket.replica.status.peers, reports=[Report(request=ticket.id)])
+        )
 
 
 def test_a_short_queue_beats_a_cache_behind_a_long_one():
@@ -116,6 +119,16 @@ def test_each_cost_counts(worse, request_, seed):
     assert bench.where(bench.submit(100, **request_)) == 1
 
 
+@pytest.mark.parametrize(("disk_read", "cached"), [(1e-4, 90), (1e-2, 0)])
+def test_a_disk_counts_only_where_it_is_quicker_than_computing(disk_read, cached):
+    bench = Bench(1)
+    (replica,) = bench.replicas
+    replica.disk_read = disk_read
+    sightings = {replica: Sighting([b"key"] * 9, 100, stored=0, on_disk=9)}
+    bench.dispatcher.submit(ticket := Ticket("", "", "", sightings, bool, lambda: None))
+    assert ticket.prediction.cached_tokens == cached
+
+
 def test_its_own_decisions_count_before_any_status_shows_them():
     bench = Bench(4)
     assert {bench.where(bench.submit(500)) for _ in range(4)} == {0, 1, 2, 3}
@@ -161,12 +174,21 @@ def test_a_burst_on_a_new_prefix_computes_it_once_and_then_spreads():
     assert {ticket.prediction.cached_tokens for ticket in followers} == {2040}
 
 
-def test_a_follower_takes_over_from_a_leader_that_is_cancelled():
+@pytest.mark.parametrize("with_an_error", [False, True])
+def test_a_follower_takes_over_from_a_leader_that_ends_with_no_token(with_an_error):
     bench = Bench()
     leader, *followers = [bench.submit(2050, prefix="document") for _ in range(3)]
-    bench.dispatcher.finish(leader, answered=False)
+    bench.dispatcher.finish(leader, answered=with_an_error)
     bench.where(followers[0])
     assert (followers[0].prediction.cached_tokens, followers[1].held) == (0, True)
+
+
+def test_a_repeat_does_not_wait_for_the_report_of_an_answer_that_has_ended():
+    bench = Bench(engine_blocks=1000)
+    bench.where(first := bench.submit(501, prefix="mine"))
+    bench.dispatcher.finish(first, answered=True)
+    again = bench.submit(501, prefix="mine")
+    assert (again.replica, again.prediction.cached_tokens) == (first.replica, 500)
 
 
 def served(bench, count):

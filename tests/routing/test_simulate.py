@@ -59,6 +59,15 @@ def test_tenants_and_adapters_share_no_blocks(run, field, second, reuse):
     assert result["token_reuse"] == pytest.approx(reuse, abs=1e-3)
 
 
+@pytest.mark.parametrize("policy", ["kvmesh", "round-robin"])
+def test_a_disk_tier_keeps_what_memory_cannot(run, policy):
+    lines = [line(5000 * n, range(n % 4 * 8, n % 4 * 8 + 8)) for n in range(8)]
+    flags = ("--replicas", 1, "--policy", policy, "--engine-tokens", 5000, "--host-tokens", 4096)
+    without, with_disk = (run(lines, *flags, "--disk-tokens", n)[policy] for n in (0, "1M"))
+    assert without["token_reuse"] < 0.2 < with_disk["token_reuse"] == pytest.approx(0.5, abs=1e-3)
+    assert with_disk["ttft_ms"]["mean"] < without["ttft_ms"]["mean"]
+
+
 def test_a_burst_on_one_prefix_is_computed_once(run):
     burst = [line(0, [*range(40), 100 + number]) for number in range(16)]
     result = run(burst, "--policy", "kvmesh")["kvmesh"]
