@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from kvstore.cost import CostModel, Service
 from kvstore.stubs.kvmesh_pb2 import Status
@@ -14,6 +14,7 @@ _UNSEEN_SECONDS = 0.5
 # A short answer can overtake the report of its first token by about this much.
 _REPORT_SECONDS = 0.05
 _MAX_UNCONFIRMED = 64
+_COSTS = [field.name for field in fields(CostModel)]
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +50,6 @@ class Outlook:
         self.namespace, self.block_size = namespace, block_size
         self.shortest_first, self.step_tokens = shortest_first, step_tokens
         self.ready = False
-        self.disk_read = 0.0
         self.prefilling: dict[str, Work] = {}
         self._unconfirmed: dict[str, Work] = {}
         """No longer load. Only a report tells held requests that it was computed, not refused."""
@@ -58,17 +58,18 @@ class Outlook:
         self.store_blocks = max((t.free + t.cached + t.pinned for t in status.tiers), default=0)
         self.sent = SentPrefixes(self.store_blocks, engine_blocks)
         self._clock, self.status, self.costs = clock, Status(), CostModel()
+        self.cost_row = (0.0,) * len(_COSTS)
         self.update(status)
 
     def update(self, status: Status) -> None:
         now = self._clock()
         if (costs := status.costs) != self.status.costs:
-            self.costs = CostModel(
-                costs.a, costs.b, costs.overhead, costs.load, costs.fetch, costs.fetch_overhead
-            )
+            self.cost_row = tuple(getattr(costs, name) for name in _COSTS)
+            self.costs = CostModel(*self.cost_row)
         self.status, self._updated = status, now
         self.can_fetch = status.peers > 0 and not status.not_sharing
         self.kv_tokens, self.decoding = status.kv_tokens, status.decoding
+        self.disk_read = status.disk_read
         self.adapters = set(status.resident_adapters[:])
         started = []
         for report in status.reports[:]:

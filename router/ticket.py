@@ -2,13 +2,16 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
-from kvstore.cost import Service
-from router.outlook import Work
+from kvstore.cost import CostModel, Service
+from router.outlook import Outlook, Work
 from router.policy import Prediction, R
+
+# Fits of like hardware differ by noise. Waiting for the luckiest one would leave the others idle.
+_ALIKE = 1.5
 
 
 @dataclass(slots=True)
@@ -50,7 +53,8 @@ class Ticket(Generic[R]):
 
     def price(self) -> None:
         """Work out what the request would cost on each replica, if that were idle."""
-        fetchable = self._fetchable()
+        fetchable, usual = self._fetchable(), _mean_costs(self.sightings)
+        priced: dict[tuple[int, int, int, int], Service] = {}
         services, in_engine, keys, least, longest = [], 0, None, math.inf, 0.0
         for replica, seen in self.sightings.items():
             size, sent, costs = replica.block_size, replica.sent, replica.costs
@@ -60,7 +64,13 @@ class Ticket(Generic[R]):
             seen.known = stored if stored > in_engine else in_engine
             ready = size * (in_engine if in_engine > seen.on_device else seen.on_device)
             remote = size * fetchable.get(replica.namespace, 0) if replica.can_fetch else 0
-            service = costs.service(seen.tokens, ready, size * stored, remote)
+            case = seen.tokens, ready, size * stored, remote
+            if not _alike(costs, usual):
+                service = costs.service(*case)
+            elif case in priced:
+                service = priced[case]
+            else:
+                service = priced[case] = usual.service(*case)
             if seen.on_disk > seen.known:
                 reading = replica.disk_read * size * (seen.on_disk - stored)
                 other = costs.service(seen.tokens, ready, size * seen.on_disk, remote)
@@ -84,6 +94,19 @@ class Ticket(Generic[R]):
             if replica.can_fetch and blocks > most.get(replica.namespace, 0):
                 most[replica.namespace] = blocks
         return most
+
+
+def _mean_costs(replicas: Iterable[Outlook]) -> CostModel:
+    rows = [replica.cost_row for replica in replicas]
+    return CostModel(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
+
+
+def _alike(own: CostModel, usual: CostModel) -> bool:
+    return (
+        usual.a <= _ALIKE * own.a <= _ALIKE * _ALIKE * usual.a
+        and usual.fetch <= _ALIKE * own.fetch <= _ALIKE * _ALIKE * usual.fetch
+        and usual.load <= _ALIKE * own.load <= _ALIKE * _ALIKE * usual.load
+    )
 
 
 def share_block(one: Sequence[bytes], other: Sequence[bytes], block: int) -> bool:

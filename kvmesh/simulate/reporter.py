@@ -61,6 +61,7 @@ class Reporter:
             running_tokens=activity.running_tokens,
             resident_adapters=activity.resident_adapters,
             peers=self.peers,
+            disk_read=self._profile.disk_read,
             reports=activity.reports_since(self._seen),
         )
 

@@ -33,7 +33,7 @@ class MeshRouter:
                 step_tokens=profile.step_tokens,
                 clock=clock.read,
             )
-            outlook.ready, outlook.disk_read = True, profile.disk_read
+            outlook.ready = True
             engine.reporter.watchers.append(outlook.update)
             self._engines[outlook] = engine
 

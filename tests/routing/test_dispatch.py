@@ -123,10 +123,18 @@ def test_each_cost_counts(worse, request_, seed):
 def test_a_disk_counts_only_where_it_is_quicker_than_computing(disk_read, cached):
     bench = Bench(1)
     (replica,) = bench.replicas
-    replica.disk_read = disk_read
+    bench.report(0, disk_read=disk_read)
     sightings = {replica: Sighting([b"key"] * 9, 100, stored=0, on_disk=9)}
     bench.dispatcher.submit(ticket := Ticket("", "", "", sightings, bool, lambda: None))
     assert ticket.prediction.cached_tokens == cached
+
+
+@pytest.mark.parametrize(("a", "chosen"), [(0.8e-3, 1), (0.2e-3, 0)])
+def test_only_a_clearly_quicker_replica_is_worth_waiting_for(a, chosen):
+    bench, status = Bench(), Bench.status(queue={"other": 0.5})
+    status.costs.a = a
+    bench.replicas[0].update(status)
+    assert bench.where(bench.submit(5000)) == chosen
 
 
 def test_its_own_decisions_count_before_any_status_shows_them():
