@@ -31,6 +31,8 @@ _MEMBERS = "kvmesh:members"
 _MEMBERS_SCRIPT = f"""
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local kind = redis.call('TYPE', KEYS[1]).ok
+if kind ~= 'zset' and kind ~= 'none' then redis.call('DEL', KEYS[1]) end
 if ARGV[1] then
   redis.call('ZADD', KEYS[1], now + {_LIFETIME_MS}, ARGV[1])
   redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
@@ -44,7 +46,7 @@ _LOOKUP_SCRIPT = f"""
 local hints, lengths, guess = ARGV[1], {{}}, 0
 local function holds(set, block)
   local hint = string.sub(hints, (block - 1) * {_HINT_BYTES} + 1, block * {_HINT_BYTES})
-  return redis.call('SISMEMBER', set, hint) == 1
+  return redis.pcall('SISMEMBER', set, hint) == 1
 end
 for i, set in ipairs(KEYS) do
   local low, high = 0, #hints / {_HINT_BYTES}
@@ -137,8 +139,9 @@ class Index:
                 batch.srem(name, *removed)
             batch.pexpire(name, _LIFETIME_MS)
             batch.srem(name, f"version:{version - 1}")
-            results = await batch.execute()
-        return fresh or bool(results[-1])
+            # Where junk has taken the set's name, its commands fail and it is made afresh.
+            results = await batch.execute(raise_on_error=False)
+        return fresh or bool(results[-1] == 1)
 
     async def withdraw(self, card: Card) -> None:
         with contextlib.suppress(IndexUnavailableError):

@@ -56,6 +56,7 @@ class ScriptLine:
             try:
                 async with asyncio.timeout(_SILENCE_SECONDS):
                     if digest is None:
+                        await connection.connect()  # Only this asks Sentinel where Redis is.
                         await connection.send_command("SCRIPT", "LOAD", self._script)
                         digest = await connection.read_response()
                     commands = [("EVALSHA", digest, *call.command) for call in calls]

@@ -4,7 +4,7 @@ import subprocess
 from urllib.parse import urlsplit
 
 import pytest
-from redis import Redis
+from redis import Redis, RedisError
 
 from kvmesh.private_redis import PrivateRedis, private_redis, redis_program
 from kvstore.children import child_process
@@ -98,6 +98,11 @@ def test_serving_goes_on_and_nothing_goes_backwards(fleet, traffic, adapters, wa
     fleet.wait_idle()
 
 
+def is_promoted(standby):
+    with contextlib.suppress(RedisError):  # Sentinel closes its clients' connections.
+        return standby.info("replication")["role"] == "master"
+
+
 def test_sharing_comes_back_after_sentinel_fails_over(
     tiny_model, flags, traffic, wait_sharing, tmp_path
 ):
@@ -124,6 +129,6 @@ def test_sharing_comes_back_after_sentinel_fails_over(
         with traffic.flowing(fleet):
             wait_sharing(fleet)
             primary.process.send_signal(signal.SIGSTOP)
-            wait_until(lambda: standby.info("replication")["role"] == "master")
+            wait_until(lambda: is_promoted(standby))
         wait_sharing(fleet, seconds=RECOVERY_SECONDS)
         fleet.wait_idle()
