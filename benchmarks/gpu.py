@@ -16,7 +16,7 @@ from kvmesh.private_redis import private_redis
 
 async def host_to_device(redis_url, block_bytes, arguments):
     node = Scattered("host", redis_url, arguments.mib << 20, block_bytes, device=arguments.device)
-    node.arenas[0].stages_host = True
+    node.arenas[0].copies_as_gpu = True
     await node.store.start()
     await node.timed_save()
     copy = plain_copy(node.size, "cpu", arguments.device)

@@ -1,13 +1,14 @@
 """One rank's half of a store: the tiers' memory, and the jobs that move bytes in and out."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from kvstore import memory
 from kvstore.checksums import checksummer
@@ -16,13 +17,15 @@ from kvstore.disk_files import PartFile
 from kvstore.errors import KVMeshError
 from kvstore.links import tcp_bytes_received
 from kvstore.pool import Slots
-from kvstore.ranks import DEVICE, ENGINE, HOST, slots_of
+from kvstore.ranks import DEVICE, ENGINE, HOST, slots_of, span
 from kvstore.sketch import KVLayer, sketch
 from kvstore.stubs.kvmesh_pb2 import Job, Outcome
 from kvstore.transport import Transport, TransportError
 
 # On a CPU, a chunk is checksummed while it is still in cache. On a GPU, launches cost more.
 _CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
+# One core cannot use all of the memory's bandwidth, so a longer copy takes two.
+_SPLIT_BYTES = 16 << 20
 # A job that waits for a frozen peer or disk keeps its thread, so each kind has its own.
 _THREADS = {"copy": 2, "read": 32, "disk": 8, "other": 4}
 
@@ -43,7 +46,7 @@ class Arena:
         """`layers` are the same memory as `pages`, as numbers. Verification reads them."""
         self._pages, self._rank, self._layers = pages, rank, layers
         self._on_gpu = pages.device.type == "cuda"
-        self.stages_host = self._on_gpu
+        self.copies_as_gpu = self._on_gpu
         size = pages.block_bytes
         if host_bytes < size:
             raise KVMeshError(f"--host-cache must hold at least one block of {size} bytes.")
@@ -68,7 +71,11 @@ class Arena:
     async def run(self, job: Job) -> Outcome:
         kind = "disk" if job.read.folder or job.write.folder else job.WhichOneof("kind")
         threads = self._threads.get(kind, self._threads["other"])
-        return await asyncio.get_running_loop().run_in_executor(threads, self._execute, job)
+        execute = partial(asyncio.get_running_loop().run_in_executor, threads, self._execute)
+        if self._on_gpu or len(slots_of(job.copy.source)) * self.info.block_bytes < _SPLIT_BYTES:
+            return await execute(job)
+        head, tail = await asyncio.gather(*map(execute, _halves(job.copy)))
+        return head if head.error else Outcome(checksums=head.checksums + tail.checksums, error=tail.error)
 
     def close(self) -> None:
         self._transport.interrupt()
@@ -123,16 +130,37 @@ class Arena:
         if ENGINE not in (source, target):
             copy_rows(self.tiers[source], rows, self.tiers[target], places)
             return
-        if self.stages_host and HOST in (source, target):
+        if self.copies_as_gpu and HOST in (source, target):
             self._copy_staged(source == ENGINE, rows, places, checksums)
             return
         saving = source == ENGINE
+        if not self.copies_as_gpu:
+            self._copy_on_cpu(source, rows, target, places, checksums)
+            return
         for chunk in _chunks(len(rows), self._chunk if saving else len(rows)):
             for part, place in zip(self._parts[source], self._parts[target], strict=True):
                 copy_rows(part, rows[chunk], place, places[chunk])
             if saving:
                 self._synchronize()
                 checksums.append(self._checksum(self.tiers[target], places[chunk]))
+
+    def _copy_on_cpu(
+        self, source: str, rows: Slots, target: str, places: Slots, checksums: list[np.ndarray]
+    ) -> None:
+        """In numpy, whose calls cost less than torch's."""
+        pairs = zip(self._parts[source], self._parts[target], strict=True)
+        parts = [(part.numpy(), place.numpy()) for part, place in pairs]
+        step = self._chunk
+        memory = self.tiers[target].numpy() if source == ENGINE else None
+        taken, put, sums = rows.tolist(), places.tolist(), []
+        for start, end in adjacent_runs(rows, places):
+            for first in range(start, end, step):
+                count, row, slot = min(step, end - first), taken[first], put[first]
+                for part, place in parts:
+                    place[slot : slot + count] = part[row : row + count]
+                if memory is not None:
+                    sums += map(xxh3_64_intdigest, memory[slot : slot + count])
+        checksums.append(np.array(sums, np.uint64))
 
     def _copy_staged(
         self, saving: bool, rows: Slots, places: Slots, checksums: list[np.ndarray]
@@ -159,24 +187,18 @@ class Arena:
                     part[index[chunk]] = staged[:count]
 
     def _read_peer(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
-        """Each chunk is checksummed while the next one travels."""
         deadline = time.monotonic() + job.seconds
         source, rows = job.source.space, slots_of(job.source)
         target, places = job.target.space, slots_of(job.target)
-        arrived: list[Slots] = []
-
-        def check_arrived() -> None:
-            if arrived:
-                checksums.append(self._checksum(self.tiers[target], arrived.pop()))
-
-        with contextlib.ExitStack() as finally_:
-            finally_.callback(check_arrived)
-            for chunk in _chunks(len(rows), self._chunk):
-                if time.monotonic() > deadline:
-                    raise TransportError("the lease ran out")
-                with self._transport.reading(job.peer, source, rows[chunk], target, places[chunk]):
-                    check_arrived()
-                arrived.append(places[chunk])
+        step = self._chunk
+        while len(rows):
+            if time.monotonic() > deadline:
+                raise TransportError("the lease ran out")
+            at_once = self._transport.read(job.peer, source, rows[:step], target, places[:step])
+            checksums.append(self._checksum(self.tiers[target], places[:step]))
+            rows, places = rows[step:], places[step:]
+            if not at_once:
+                step = len(rows)  # Each step would cost a round trip.
 
     def _read_disk(self, job: Job.Read, checksums: list[np.ndarray]) -> None:
         rows, places, host = slots_of(job.source), slots_of(job.target), self.tiers[HOST]
@@ -192,6 +214,13 @@ class Arena:
     def _synchronize(self) -> None:
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
+
+
+def _halves(copy: Job.Copy) -> Iterator[Job]:
+    rows, places = (np.array_split(slots_of(side), 2) for side in (copy.source, copy.target))
+    for taken, put in zip(rows, places, strict=True):
+        source, target = span(copy.source.space, taken), span(copy.target.space, put)
+        yield Job(copy=Job.Copy(source=source, target=target))
 
 
 def _chunks(count: int, size: int) -> Iterator[slice]:

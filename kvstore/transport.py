@@ -21,6 +21,10 @@ from kvstore.stubs.kvmesh_pb2 import ArenaInfo, Region
 
 # NIXL's errors have no base class of their own.
 _NIXL_ERRORS = tuple(getattr(nixl, name) for name in dir(nixl) if name.endswith("Error"))
+# Each thread keeps to one UCX worker, and a worker moves one read at a time.
+_WORKERS = 4
+# Over TCP, polling is what receives the bytes, so a young read is polled with no pause.
+_EAGER_SECONDS = 0.01
 
 
 class TransportError(Exception):
@@ -32,8 +36,8 @@ class Transport:
         # UCX otherwise listens on every interface, and moves TCP data in 8 KiB pieces.
         if is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "1m")
-        os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "1m")
+        os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "256k")
+        os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "256k")
         # A host's RDMA drivers bring in the system's libnl. If that is loaded after the copy in
         # NIXL's wheel, the process crashes as it exits.
         with contextlib.suppress(OSError):
@@ -43,7 +47,7 @@ class Transport:
         config.pthrDelay = 100_000  # Sleep until there is an event; by default the thread spins.
         config.syncMode = nixl.NIXL_THREAD_SYNC_RW
         self._agent = nixl.nixlAgent(uuid.uuid4().hex, config)
-        self._backends = [self._agent.createBackend("UCX", {})]
+        self._backends = [self._agent.createBackend("UCX", {"num_workers": str(_WORKERS)})]
         self._memory = tiers  # Must outlive the agent, which may still be writing to it.
         self._regions = {name: _region(name, memory) for name, memory in tiers.items()}
         for region in self._regions.values():
@@ -71,11 +75,8 @@ class Transport:
             with contextlib.suppress(*_NIXL_ERRORS):  # NIXL forgets a dead peer by itself.
                 self._agent.invalidateRemoteMD(known[0])
 
-    @contextlib.contextmanager
-    def reading(
-        self, peer: str, source: str, rows: Slots, target: str, places: Slots
-    ) -> Iterator[None]:
-        """Start a read, run the body beside it, and wait for it.
+    def read(self, peer: str, source: str, rows: Slots, target: str, places: Slots) -> bool:
+        """True if this core made the copy itself, at once, as it does on one machine.
 
         The wait has no limit: NIXL cannot cancel, and a frozen peer that resumes still writes.
         """
@@ -90,10 +91,8 @@ class Transport:
             )
             try:
                 status = self._agent.postXferReq(handle, "")
-                try:
-                    yield
-                finally:
-                    self._wait(handle, status)
+                self._wait(handle, status)
+                return bool(status == nixl.NIXL_SUCCESS)
             finally:
                 with contextlib.suppress(*_NIXL_ERRORS):
                     self._agent.releaseXferReq(handle)
@@ -109,8 +108,9 @@ class Transport:
         started = time.monotonic()
         while status == nixl.NIXL_IN_PROG:
             status = self._agent.getXferStatus(handle)
-            pause = min((time.monotonic() - started) / 16, 0.05)
-            if status == nixl.NIXL_IN_PROG and self._closing.wait(pause):
+            if (age := time.monotonic() - started) < _EAGER_SECONDS:
+                os.sched_yield()
+            elif status == nixl.NIXL_IN_PROG and self._closing.wait(min(age / 16, 0.05)):
                 break
         if status != nixl.NIXL_SUCCESS:
             raise TransportError(f"the read ended with {status}")

@@ -349,7 +349,7 @@ async def test_what_a_device_tier_has_no_room_for_goes_to_the_host(mesh, listed)
 async def test_blocks_survive_staging_between_the_engine_and_the_host(mesh, listed):
     owner, reader = await mesh.pair()
     for arena in (*owner.arenas, *reader.arenas):
-        arena.stages_host, arena._chunk = True, 3
+        arena.copies_as_gpu, arena._chunk = True, 3
     host = reader.store.tiers.all[0].pool
     host.release(host.reserve(64)[np.arange(64) % 3 > 0])
     await owner.compute(chain := chain_of(10))
