@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import torch
@@ -71,11 +70,18 @@ class Arena:
     async def run(self, job: Job) -> Outcome:
         kind = "disk" if job.read.folder or job.write.folder else job.WhichOneof("kind")
         threads = self._threads.get(kind, self._threads["other"])
-        execute = partial(asyncio.get_running_loop().run_in_executor, threads, self._execute)
+
+        def execute(job: Job) -> asyncio.Future[Outcome]:
+            return asyncio.get_running_loop().run_in_executor(threads, self._execute, job)
+
         if self._on_gpu or len(slots_of(job.copy.source)) * self.info.block_bytes < _SPLIT_BYTES:
             return await execute(job)
         head, tail = await asyncio.gather(*map(execute, _halves(job.copy)))
-        return head if head.error else Outcome(checksums=head.checksums + tail.checksums, error=tail.error)
+        return (
+            head
+            if head.error
+            else Outcome(checksums=head.checksums + tail.checksums, error=tail.error)
+        )
 
     def close(self) -> None:
         self._transport.interrupt()
@@ -152,7 +158,7 @@ class Arena:
         parts = [(part.numpy(), place.numpy()) for part, place in pairs]
         step = self._chunk
         memory = self.tiers[target].numpy() if source == ENGINE else None
-        taken, put, sums = rows.tolist(), places.tolist(), []
+        taken, put, sums = rows.tolist(), places.tolist(), list[int]()
         for start, end in adjacent_runs(rows, places):
             for first in range(start, end, step):
                 count, row, slot = min(step, end - first), taken[first], put[first]

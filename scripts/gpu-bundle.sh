@@ -22,5 +22,5 @@ lib=$(dirname "$0")/../lib
 exec "$lib"/ld-linux* --library-path "$lib" "$lib/redis-server" "$@"
 WRAPPER
 chmod +x "$stage/bin/redis-server"
-tar -C "$stage" -cf - . | xz -T0 >gpu-bundle.tar.xz
+tar -C "$stage" -cf - . | xz -1 -T0 >gpu-bundle.tar.xz
 du -h gpu-bundle.tar.xz

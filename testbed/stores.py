@@ -78,6 +78,7 @@ class Node:
             settings["disk_bytes"] = disk_blocks * block_bytes * ranks
         settings = StoreSettings(redis_url=redis_url, replica=name, **settings)
         self.store = Directory(identity, self.arenas, settings)
+        self.store._index._patience = 1  # On a busy machine, a slow lookup would be a miss.
         self.set_prefill_speed(1.0)
         self._closed = False
 

@@ -12,7 +12,7 @@ async def mesh(redis):
 
 @pytest.fixture
 async def index(redis):
-    index = Index(redis.url)
+    index = Index(redis.url, patience=1)
     yield index
     await index.close()
 

@@ -232,10 +232,10 @@ async def test_quotas_and_switches_hold_on_disk(mesh, start, listed):
 async def test_a_disk_slower_than_prefill_is_left_alone_until_it_recovers(start, monkeypatch):
     node = await start("a", host_blocks=8)
     await write(node, *(chain_of(8, seed) for seed in range(3)))
-    node.set_prefill_speed(0.0005)
     run = node.arenas[0].run
-    node.slow_down_reads(0.15)
+    node.slow_down_reads(0.3)
     assert await node.reuse(chain_of(8)) == (8, 0)
+    node.set_prefill_speed(0.001)
     assert await node.reuse(chain_of(8, seed=1)) == (0, 0)
     node.arenas[0].run = run
     monkeypatch.setattr("kvstore.links._STALE_SECONDS", 0)
@@ -249,7 +249,7 @@ async def test_a_disk_slower_than_prefill_is_left_alone_until_it_recovers(start,
 async def test_a_disk_that_hangs_holds_up_one_request(start):
     node = await start("a", host_blocks=16)
     await write(node, chain_of(4), chain_of(16, seed=1))
-    node.set_prefill_speed(0.0005)
+    node.set_prefill_speed(0.005)
     thaw, run = asyncio.Event(), node.arenas[0].run
 
     async def hung(job):

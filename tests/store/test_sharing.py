@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from redis import Redis
 
+from kvstore.index import Index
+from kvstore.links import Link
 from kvstore.rpc import ReplicaCaller
 from kvstore.rules import label_of
 from kvstore.stubs.kvmesh_pb2 import Card, Empty, LeaseRequest, Policy
@@ -221,6 +223,7 @@ async def test_pieces_reach_the_engine_while_later_ones_travel(
     mesh, listed, monkeypatch, device, corrupt
 ):
     monkeypatch.setattr("kvstore.reads._PIECE_BYTES", 3 * 4096)
+    monkeypatch.setattr("kvstore.arena._SPLIT_BYTES", 1)
     owner, reader = await mesh.pair(device=device)
     await owner.compute(chain := chain_of(30))
     await reader.compute(chain_of(2))
@@ -249,14 +252,15 @@ async def test_a_hit_in_the_host_tier_goes_back_up_to_the_device(mesh, device):
 
 async def test_a_link_that_has_become_slower_than_prefill_is_left_alone(mesh, listed):
     owner, reader = await mesh.pair()
-    reader.set_prefill_speed(0.0005)
     for seed in range(2):
         await owner.compute(chain_of(8, seed))
         await listed(owner, chain_of(8, seed))
     reader.slow_down_reads(0.15)
     (peer,) = reader.store.peers.usable()
+    peer.link = Link()
     assert await reader.reuse(chain_of(8)) == (0, 8)
     await peer.connecting
+    reader.set_prefill_speed(0.0005)
     assert await reader.reuse(chain_of(8, seed=1)) == (0, 0)
     assert reader.store.counters["fetches_declined"] == 1
 
@@ -275,10 +279,13 @@ async def test_a_slow_answer_is_not_an_outage_and_a_lost_script_is_not_a_miss(in
     await index.update(cards[0], "host", 1, dict.fromkeys(keys, True), fresh=True)
 
     async def answers():
+        await index.members()
         return await index.lookup(keys, cards) == {"a": 4}
 
     redis.process.send_signal(signal.SIGSTOP)
-    assert await index.lookup(keys, cards) == {}
+    hasty = Index(redis.url, patience=0.001)
+    assert (await hasty.lookup(keys, cards), hasty.available) == ({}, True)
+    await hasty.close()
     redis.process.send_signal(signal.SIGCONT)
     await eventually(answers)
     with Redis.from_url(redis.url) as client:
@@ -326,7 +333,7 @@ async def test_a_trial_read_leaves_none_of_the_peers_bytes(mesh):
 
 async def test_a_short_prompt_does_not_wait_for_a_long_fetch(mesh, listed):
     owner, reader = await mesh.pair()
-    reader.set_prefill_speed(0.002)
+    reader.set_prefill_speed(0.005)
     await owner.compute(chain := chain_of(40))
     await listed(owner, chain)
     thaw, long = hold_reads(reader, most=2), asyncio.create_task(reader.store.restore(chain))
