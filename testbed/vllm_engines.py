@@ -188,12 +188,14 @@ class Engine(contextlib.AbstractContextManager):
         defaults = {"served_model_name": "tiny", "max_model_len": 1024, "block_size": BLOCK}
         defaults |= {"dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 200}
         defaults |= {"max_num_seqs": 16, "skip_tokenizer_init": True}
-        defaults |= {"async_scheduling": overlap, "distributed_executor_backend": "mp"}
+        defaults |= {"async_scheduling": overlap and FROM_036, "distributed_executor_backend": "mp"}
         # The CPU platform would ask for its kernels, and turn asynchronous scheduling off.
         with mock.patch.object(type(current_platform), "check_and_update_config"):
             config = EngineArgs(
                 model=str(model), kv_transfer_config=transfer, **defaults | arguments
             ).create_engine_config()
+        # Without Triton, 0.32 would refuse it beside pipeline parallelism.
+        config.scheduler_config.async_scheduling = overlap
         layers = {
             f"model.layers.{n}.attn": layer
             for n, layer in enumerate(layers or [layer_of()] * LAYERS)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,11 @@ class Holds:
 
     def will_free(self) -> bool:
         return any(hold.request.status != RequestStatus.RUNNING for hold in self._held)
+
+    def release_all(self) -> None:
+        """This waits, though only for copies within the replica."""
+        wait([hold.reading for hold in self._held if hold.reading])
+        self.release_idle()
 
     def release_idle(self) -> None:
         for hold in [hold for hold in self._held if not hold.reading or hold.reading.done()]:

@@ -28,7 +28,7 @@ _MODEL_SETTINGS = (
     "quantization_config",
     "code_revision",
 )
-_MEDIA_SETTINGS = ("mm_encoder_attn_dtype", "mm_device_do_normalize", "mm_processor_kwargs")
+_MEDIA_SETTINGS = ("mm_device_do_normalize", "mm_processor_kwargs")
 _LORA_SETTINGS = (
     "lora_dtype",
     "target_modules",

@@ -14,12 +14,16 @@ _UNSURE_MEDIA = "media whose content is not known"
 
 
 class Keys:
-    def __init__(self, identity: Identity, media_config: Any) -> None:
+    def __init__(self, identity: Identity, config: Any) -> None:
         self._identity = identity
         self.adapters, self._media = Adapters(), Media()
-        # Shared memory hands the scheduler an address for the content, and pruning moves tokens.
-        self._media_is_plain = media_config is None or not (
-            media_config.mm_processor_cache_type == "shm" or media_config.video_pruning_rate
+        media = config.model_config.multimodal_config
+        # With any of these, the content that the scheduler sees does not settle the KV.
+        self._media_is_plain = media is None or not (
+            media.mm_processor_cache_type == "shm"
+            or media.video_pruning_rate
+            or media.mm_encoder_attn_dtype
+            or config.ec_transfer_config
         )
         # One thread, because `Media` must see requests in order.
         self._digests = ThreadPoolExecutor(1, "kvmesh-digest")

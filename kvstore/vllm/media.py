@@ -39,7 +39,9 @@ class Media:
 
     def _content(self, feature: Any) -> bytes | None:
         name = feature.identifier
-        if feature.data is None:  # vLLM reuses what it has under that id.
+        if getattr(feature, "is_metadata_only", False):  # Its content comes from elsewhere.
+            content = None
+        elif feature.data is None:  # vLLM reuses what it has under that id.
             content = self._contents.get(name)
         else:
             fields = {key: _tensors_digest(field.data) for key, field in feature.data.items()}

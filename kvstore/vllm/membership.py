@@ -107,8 +107,9 @@ def close_directory_using(arena: ArenaTicket) -> None:
 def _adapter_check(config: Any) -> Callable[[Path], object]:
     """Refuses an adapter that does not fit the model, before vLLM is asked to load it."""
     shape = copy.deepcopy(config.model_config.hf_config)
-    if not (kind := getattr(transformers, (shape.architectures or [""])[0], None)):
-        return lambda folder: None  # Only vLLM knows this architecture, and it checks on load.
+    kind: Any = getattr(transformers, (shape.architectures or [""])[0], None)
+    if kind is None or not isinstance(shape, kind.config_class):
+        return lambda folder: None  # Only vLLM knows this model's form, and it checks on load.
     with torch.device("meta"):
         shapes = linear_shapes(kind(shape))
     return partial(read_lora, limits=LoraLimits(config.lora_config.max_lora_rank, shapes))

@@ -1,5 +1,6 @@
 """The connector's settings, which vLLM passes as `kv_connector_extra_config`."""
 
+import glob
 import os
 import socket
 from collections.abc import Mapping
@@ -29,7 +30,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     """For each rank, where `host_cache` is for all of them together."""
     disk_dir: str | None = None
     disk_cache: pydantic.ByteSize | None = pydantic.Field(None, ge=0)
-    machine_share: float = pydantic.Field(StoreSettings.machine_share, gt=0, le=1)
+    machine_share: float | None = pydantic.Field(None, gt=0, le=1)
     verify_share: float = pydantic.Field(StoreSettings.verify_share, ge=0, le=1)
     worker_pid: int = 0
     """Set by the kvmesh worker that started this server."""
@@ -53,6 +54,11 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
             verify_share=self.verify_share,
             secret=os.environ.get(SECRET_VARIABLE, ""),
         )
+
+    def share_of_machine(self, ranks: int) -> float:
+        """Unless told, leave room for a server on each of the machine's other GPUs."""
+        gpus = len(glob.glob("/dev/nvidia[0-9]*"))
+        return self.machine_share or min(StoreSettings.machine_share, ranks / max(gpus, 1))
 
     def device_tier_from(self, budget: int, on_gpu: bool) -> int:
         """The bytes to take out of a rank's KV budget."""

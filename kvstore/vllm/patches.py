@@ -1,6 +1,7 @@
-"""The two things that the connector needs and vLLM has no hook for."""
+"""What the connector needs and vLLM has no hook for."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm.lora.worker_manager import WorkerLoRAManager
@@ -9,8 +10,11 @@ from vllm.v1.executor.abstract import Executor
 from kvstore.errors import KVMeshError
 from kvstore.vllm.adapters import AdapterLoad, stamp
 from kvstore.vllm.options import read_options
+from kvstore.vllm.refusals import refuse_config
 
 _adapter_loads: list[AdapterLoad] = []
+has_budgeted = False
+"""vLLM may import the connector only after it has planned its pages."""
 
 
 @functools.cache
@@ -20,9 +24,13 @@ def budget_for_device_tier() -> None:
 
     @functools.wraps(measure)
     def measure_less_the_tier(executor: Any) -> list[int]:
+        global has_budgeted
+        has_budgeted = True
         budgets: list[int] = measure(executor)
         config = executor.vllm_config
         if getattr(config.kv_transfer_config, "kv_connector", None) != "KVMeshConnector":
+            return budgets
+        if refuse_config(config):
             return budgets
         options = read_options(config.kv_transfer_config.kv_connector_extra_config)
         on_gpu = config.device_config.device_type == "cuda"
@@ -51,6 +59,17 @@ def watch_adapter_loads() -> None:
         return loaded
 
     WorkerLoRAManager._load_adapter = load_and_note
+
+
+def before_cache_reset(manager: Any, release_pages: Callable[[], None]) -> None:
+    """vLLM keeps its whole cache, whatever has become of the weights, while any page is held."""
+    reset = manager.reset_prefix_cache
+
+    def release_and_reset(*arguments: Any, **options: Any) -> Any:
+        release_pages()
+        return reset(*arguments, **options)
+
+    manager.reset_prefix_cache = release_and_reset
 
 
 def take_adapter_loads() -> list[AdapterLoad]:

@@ -58,7 +58,9 @@ class RankSide:
         from kvstore.arena import Arena
 
         options, parallel = self._options, self._config.parallel_config
-        host_bytes = options.host_cache or default_host_bytes(options.machine_share)
+        host_bytes = options.host_cache or default_host_bytes(
+            options.share_of_machine(parallel.world_size)
+        )
         pages_bytes = self._kv_cache_config.num_blocks * pages.block_bytes
         self._arena = Arena(
             pages,

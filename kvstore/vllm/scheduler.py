@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kvstore.cost import attention_pairs
+from kvstore.ranks import DEVICE
 from kvstore.verifier import BYPASS_SALT, Sample
-from kvstore.vllm import loop
+from kvstore.vllm import loop, patches
 from kvstore.vllm.holds import Hold, Holds
 from kvstore.vllm.keys import Keys
 from kvstore.vllm.membership import Member
@@ -58,16 +59,21 @@ class SchedulerSide:
 
     def bind(self, manager: Any) -> None:
         self._manager, self._holds = manager, Holds(manager)
+        patches.before_cache_reset(manager, self._release_all_pages)
         groups = manager.coordinator.single_type_managers
         self._block: int = groups[0].block_size if groups else self._config.cache_config.block_size
 
     def start(self, ranks: list[RankReport]) -> None:
+        if self._member:  # From 0.36, vLLM repeats its handshake on waking.
+            return
         pages = self._manager.block_pool.num_gpu_blocks
         self._member = Member(self._config, self._options, ranks, self._block, pages)
         self._store, self._background = self._member.store, self._member.background
         self._refusal = self._member.refusal
         self._logged.add(self._refusal)
-        self._keys = Keys(self._store.identity, self._config.model_config.multimodal_config)
+        if any(tier.name == DEVICE for tier in self._store.tiers.all) and not patches.has_budgeted:
+            log.warning("The device tier is on top of vLLM's budget: unset VLLM_KV_CACHE_LAYOUT")
+        self._keys = Keys(self._store.identity, self._config)
 
     def close(self) -> None:
         if member := self._member:
@@ -83,6 +89,9 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> None:
         sequence = self._sequences[request.request_id] = Sequence.of(request)
+        # With it, 0.36 lets a client shift its positions, and so fill every cache with other KV.
+        if isinstance(request.kv_transfer_params, dict):
+            request.kv_transfer_params.pop("mrope_position_delta", None)
         loop.call(self._store.activity.arrive, sequence.progress)
         if self._refusal:
             self._bypass(sequence, self._refusal)
@@ -172,6 +181,10 @@ class SchedulerSide:
             return None
         growth, self._reported = Counter(counters) - Counter(self._reported), counters
         return Stats(data=dict(growth))
+
+    def _release_all_pages(self) -> None:
+        self._due.clear()
+        self._holds.release_all()
 
     def _collect_keys(self) -> None:
         """Start restores for requests that are still far back in vLLM's queue, too."""

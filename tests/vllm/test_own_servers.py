@@ -214,7 +214,8 @@ def test_every_slot_comes_back_when_the_client_or_the_owner_goes_in_mid_fetch(
     leaving.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
     with ThreadPoolExecutor() as clients:
         staying = clients.submit(b.complete, orphaned)
-        wait_until(lambda: fleet.replicas()["b"]["blocks"]["pinned"] == 8)
+        # Both wait at the frozen owner for a second, unless this machine is slower than that.
+        wait_until(lambda: fleet.replicas()["b"]["prefilling"] == 2 or staying.done())
         leaving.close()
         wait_until(lambda: fleet.replicas()["b"]["prefilling"] < 2)
         a.kill()

@@ -67,6 +67,8 @@ def command_line(settings: WorkerSettings, port: int, on_cpu: bool) -> list[str]
     if settings.store.cache == "off":
         switches.append("--no-enable-prefix-caching")
     if settings.enable_lora:
+        if _parallel_sizes(settings.engine_arguments)["data"] > 1:
+            raise KVMeshError("--enable-lora does not work with data parallelism: use --replicas.")
         switches.append("--enable-lora")
         flags["--max-loras"] = _ADAPTERS_IN_A_STEP
         flags["--max-lora-rank"] = min(r for r in _LORA_RANKS if r >= settings.max_lora_rank)

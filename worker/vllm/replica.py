@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 from kvstore.checkpoint import locate_model
 from kvstore.children import child_process
@@ -36,12 +40,18 @@ async def vllm_replica(settings: WorkerSettings, listener: socket.socket) -> Asy
     command = command_line(settings, listener.getsockname()[1], on_cpu)
     command[0] = str(locate_model(settings.model))
     variables = environment(settings, on_cpu)
-    with _kept_for_another(listener), _running(command, variables) as process:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_kept_for_another(listener))
+        turn = stack.enter_context(contextlib.ExitStack())
+        if settings.gpu_share < 1 and not on_cpu:
+            await _take_turn_on_gpu(turn)
+        process = stack.enter_context(_running(command, variables))
         output = Output(process)
         try:
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(_watch(process, output))
                 await until_served(url)
+                turn.close()
                 try:
                     yield
                 finally:
@@ -49,6 +59,18 @@ async def vllm_replica(settings: WorkerSettings, listener: socket.socket) -> Asy
                     await _drain(url, settings.store.secret, variables[DRAIN_PATH_VARIABLE])
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+
+async def _take_turn_on_gpu(turn: contextlib.ExitStack) -> None:
+    """vLLM counts all that a GPU loses during its start as its own, so replicas start in turn."""
+    gpu = re.sub(r"\W", "_", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    path = Path(tempfile.gettempdir(), f"kvmesh-{os.getuid()}-gpu-{gpu}.lock")
+    lock = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
+    turn.callback(os.close, lock)
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _drain(url: str, secret: str, path: str) -> None:

@@ -144,3 +144,26 @@ def test_by_default_a_gpu_gives_a_tenth_of_its_kv_budget_up_to_4_gib():
         assert options.device_tier_from(budget, on_gpu=True) == tier
         assert options.device_tier_beside(budget - tier, on_gpu=True) == pytest.approx(tier)
         assert options.device_tier_from(budget, on_gpu=False) == 0
+
+
+def test_a_reset_empties_vllms_cache_during_a_save_and_outlasts_a_new_handshake(start, new_prompt):
+    engine, prompt = start(), new_prompt()
+    name = engine.add(prompt, 1)
+    engine.run_until(lambda: name in engine.finished)
+    assert engine.scheduler.connector.has_pending_push_work()
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    (reports,) = engine.executor.get_kv_connector_handshake_metadata()
+    engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware(reports)
+    assert engine.complete(prompt) == 0
+    assert list(bypassed(engine).values()) == [1]
+
+
+def test_a_client_cannot_shift_its_positions(start, new_prompt):
+    engine, extra = start(), {"kv_transfer_params": {"mrope_position_delta": 5}}
+    request = engine.scheduler.requests[engine.add(new_prompt(), sampling={"extra_args": extra})]
+    assert request.sampling_params.extra_args == {"kv_transfer_params": {}}
+
+
+def test_an_engine_that_bypasses_keeps_its_whole_budget(start):
+    engine = start(pages=100, load_format="dummy", options={"device_cache": "512KiB"})
+    assert engine.scheduler.kv_cache_manager.block_pool.num_gpu_blocks == 100
