@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from unittest import mock
 
 import numpy as np
+import redis
 import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, set_current_vllm_config
@@ -206,8 +207,11 @@ class Engine(contextlib.AbstractContextManager):
         self.executor, self.scheduler = self.core.model_executor, self.core.scheduler
         self.executor.scheduler = lambda: self.scheduler
         self.store = self.scheduler.connector.scheduler._store
+        self.store._index._patience = 10  # On a busy machine, a slow lookup would be a miss.
+        self.index = redis.Redis.from_url(redis_url)
         self.cached, self.outputs, self.finished = {}, {}, {}
         # The stand-in is quicker than any fetch, and a real model is not.
+        loop.call(self.store.meter.__init__)
         for tokens, pairs in ((1, 1), (100, 1), (100, 1000)):
             loop.call(self.store.meter.observe_step, tokens, pairs, tokens, True)
         self.store.meter.observe_step = lambda *sample: None
@@ -249,6 +253,18 @@ class Engine(contextlib.AbstractContextManager):
         pool = self.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         self.run_until(lambda: not any(tier.pinned for tier in self.status().tiers))
+        self.run_until(self._has_published)
+
+    def _has_published(self):
+        async def held():
+            return [(tier.name, list(tier.pool.held_keys())) for tier in self.store.tiers.all]
+
+        prefix = f"kvmesh:blocks:{self.store.card.incarnation}:"
+        return all(
+            {key[:8] for key in keys} <= self.index.smembers(prefix + tier)
+            for tier, keys in loop.run(held())
+            if tier != "disk"
+        )
 
     def status(self):
         async def read():
