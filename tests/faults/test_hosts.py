@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -9,12 +10,12 @@ import pytest
 
 from kvmesh.private_redis import private_redis
 from kvstore.children import child_process
+from testbed.faults import WALL_CLOCK_BEHIND, with_faults
 from testbed.fleets import Fleet, wait_until
 
 HERE, THERE = "192.0.2.1", "192.0.2.2"
 ISOLATED = "KVMESH_TEST_IN_NAMESPACE"
-OTHER_CLOCKS = ["unshare", "-T", "--monotonic", "86400", "--fork", "--kill-child", "faketime", "-m"]
-OTHER_CLOCKS += ["--exclude-monotonic", "-f", "-3h"]
+A_DAY_AHEAD = ["unshare", "-T", "--monotonic", "86400", "--fork", "--kill-child"]
 
 
 def run(*command):
@@ -24,18 +25,18 @@ def run(*command):
 def test_a_partition_between_hosts_whose_clocks_differ(request):
     if ISOLATED in os.environ:
         return partition(
-            *map(request.getfixturevalue, ("tiny_model", "flags", "traffic", "wait_sharing"))
+            *map(
+                request.getfixturevalue,
+                ("tiny_model", "flags", "traffic", "wait_sharing", "tmp_path"),
+            )
         )
-    if (
-        not (shutil.which("faketime") and shutil.which("ip"))
-        or subprocess.run(["unshare", "-rnT", "true"]).returncode
-    ):
-        pytest.skip("needs faketime, iproute2, and network and time namespaces")
+    if not shutil.which("ip") or subprocess.run(["unshare", "-rnT", "true"]).returncode:
+        pytest.skip("needs iproute2, and network and time namespaces")
     again = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", request.node.nodeid]
     assert subprocess.run(again, env=os.environ | {ISOLATED: "1"}).returncode == 0
 
 
-def partition(tiny_model, flags, traffic, wait_sharing):
+def partition(tiny_model, flags, traffic, wait_sharing, tmp_path):
     with Fleet(UCX_TLS="tcp", KVMESH_CLUSTER_SECRET="secret", HF_HUB_OFFLINE="1") as fleet:
         holder = fleet.enter_context(child_process(["unshare", "-n", "sleep", "infinity"]))
         wait_until(
@@ -49,9 +50,16 @@ def partition(tiny_model, flags, traffic, wait_sharing):
             run(host, "ip link set lo up")
         redis = fleet.enter_context(private_redis(settings=f"bind 127.0.0.1 {HERE}\n"))
         fleet.start_router(redis=redis._replace(url=redis.url.replace("127.0.0.1", HERE)))
+        behind = with_faults(fleet.environment, tmp_path / "site", WALL_CLOCK_BEHIND)
         fleet.start_worker("a", tiny_model, *flags, "--host", HERE)
         fleet.start_worker(
-            "b", tiny_model, *flags, "--host", THERE, prefix=[*there.split(), *OTHER_CLOCKS]
+            "b",
+            tiny_model,
+            *flags,
+            "--host",
+            THERE,
+            prefix=[*there.split(), *A_DAY_AHEAD],
+            env=behind,
         )
         fleet.wait_ready("ab")
         wait_sharing(fleet)
@@ -69,3 +77,4 @@ def partition(tiny_model, flags, traffic, wait_sharing):
         wait_sharing(fleet)
         wait_sharing(fleet, "b", "a")
         fleet.wait_idle()
+        fleet.signal("b", signal.SIGTERM)  # unshare does not pass it on.
