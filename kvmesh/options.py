@@ -86,7 +86,7 @@ OPTIONS = {
     "redis": Option("the Redis URL; `serve` starts a private server without one"),
     "replica_id": Option("this replica's name; the host's name and the pid by default", None, name),
     "dtype": Option(
-        "auto is the model's own, but float32 for the built-in engine on a CPU",
+        "auto is float32 on a CPU and the model's own on a GPU",
         "auto",
         one_of("auto", "float32", "bfloat16", "float16"),
     ),

@@ -23,7 +23,7 @@ from worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 60
-_STOP_SECONDS = 20
+_STOP_SECONDS = 30
 
 
 def replica_resources(
