@@ -15,12 +15,6 @@ NO_PROBE = """
 from kvstore.verifier import Verifier
 Verifier.compute_probe = lambda self: self._engine.wait_until_up()
 """
-WALL_CLOCK_BEHIND = """
-import time
-_time_ns = time.time_ns
-time.time_ns = lambda: _time_ns() - 3 * 3600 * 10**9
-time.time = lambda: time.time_ns() / 1e9
-"""
 
 
 def with_faults(environment, folder, *faults):

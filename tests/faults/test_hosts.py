@@ -1,4 +1,4 @@
-"""Two hosts with different clocks, in network namespaces that the test makes, are partitioned."""
+"""Two hosts with different uptimes, in network namespaces that the test makes, are partitioned."""
 
 import os
 import shutil
@@ -10,12 +10,13 @@ import pytest
 
 from kvmesh.private_redis import private_redis
 from kvstore.children import child_process
-from testbed.faults import WALL_CLOCK_BEHIND, with_faults
 from testbed.fleets import Fleet, wait_until
 
 HERE, THERE = "192.0.2.1", "192.0.2.2"
 ISOLATED = "KVMESH_TEST_IN_NAMESPACE"
 A_DAY_AHEAD = ["unshare", "-T", "--monotonic", "86400", "--fork", "--kill-child"]
+# UCX finds network devices in /sys, which shows the namespace that mounted it.
+OWN_SYS = ["unshare", "-m", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "-"]
 
 
 def run(*command):
@@ -27,16 +28,16 @@ def test_a_partition_between_hosts_whose_clocks_differ(request):
         return partition(
             *map(
                 request.getfixturevalue,
-                ("tiny_model", "flags", "traffic", "wait_sharing", "tmp_path"),
+                ("tiny_model", "flags", "traffic", "wait_sharing"),
             )
         )
-    if not shutil.which("ip") or subprocess.run(["unshare", "-rnT", "true"]).returncode:
+    if not shutil.which("ip") or subprocess.run(["unshare", "-rnT", *OWN_SYS, "true"]).returncode:
         pytest.skip("needs iproute2, and network and time namespaces")
     again = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", request.node.nodeid]
     assert subprocess.run(again, env=os.environ | {ISOLATED: "1"}).returncode == 0
 
 
-def partition(tiny_model, flags, traffic, wait_sharing, tmp_path):
+def partition(tiny_model, flags, traffic, wait_sharing):
     with Fleet(UCX_TLS="tcp", KVMESH_CLUSTER_SECRET="secret", HF_HUB_OFFLINE="1") as fleet:
         holder = fleet.enter_context(child_process(["unshare", "-n", "sleep", "infinity"]))
         wait_until(
@@ -50,16 +51,14 @@ def partition(tiny_model, flags, traffic, wait_sharing, tmp_path):
             run(host, "ip link set lo up")
         redis = fleet.enter_context(private_redis(settings=f"bind 127.0.0.1 {HERE}\n"))
         fleet.start_router(redis=redis._replace(url=redis.url.replace("127.0.0.1", HERE)))
-        behind = with_faults(fleet.environment, tmp_path / "site", WALL_CLOCK_BEHIND)
-        fleet.start_worker("a", tiny_model, *flags, "--host", HERE)
+        fleet.start_worker("a", tiny_model, *flags, "--host", HERE, prefix=OWN_SYS)
         fleet.start_worker(
             "b",
             tiny_model,
             *flags,
             "--host",
             THERE,
-            prefix=[*there.split(), *A_DAY_AHEAD],
-            env=behind,
+            prefix=[*there.split(), *OWN_SYS, *A_DAY_AHEAD],
         )
         fleet.wait_ready("ab")
         wait_sharing(fleet)
