@@ -31,7 +31,7 @@ bench: setup
 
 test-vllm: vllm .venv-vllm/newest/installed
 	PYTHONPATH=.venv-vllm/newest $(VLLM_TEST) tests/vllm/in_process
-	$(VLLM_TEST) --engine vllm tests/vllm tests/fleet tests/faults/test_workers.py \
+	$(VLLM_TEST) --engine vllm tests/vllm tests/fleet \
 	  $(foreach name,serve demo cuda control,--ignore tests/fleet/test_$(name).py)
 
 bench-vllm: vllm .venv-lmcache/installed

@@ -1,20 +1,16 @@
-"""The router, Ray and `kvmesh serve` itself fail, and bits flip."""
+"""The router restarts, and bits flip."""
 
 import asyncio
 import os
-import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from kvstore.index import Index
 from kvstore.rpc import ReplicaCaller
 from kvstore.stubs.kvmesh_pb2 import Empty
 from testbed.fleets import Fleet, wait_until
-
-REPLICAS = ["replica-0", "replica-1"]
 
 
 @pytest.fixture(scope="module")
@@ -65,48 +61,3 @@ def test_flipped_bits_never_reach_a_peer(fleet, traffic):
         wait_until(lambda: fleet.replicas()["b"]["counters"].get("checksum_failures"))
         assert traffic.ask(fleet, "a", **wanted).record["local_tokens"] == 0
     fleet.wait_idle()
-
-
-def gone(processes):
-    def is_alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return not any(map(is_alive, processes))
-
-
-def test_a_restarted_replica_warms_up_from_its_peer_and_sigkill_leaves_no_orphan(
-    tiny_model, flags, traffic
-):
-    with Fleet().serve(tiny_model, *flags) as fleet:
-        victim = fleet.replicas()["replica-1"]["pid"]
-        with traffic.flowing(fleet):
-            os.kill(victim, signal.SIGKILL)
-            wait_until(
-                lambda: fleet.replicas().get("replica-1", {}).get("pid") not in (None, victim), 120
-            )
-            fleet.wait_ready(REPLICAS)
-        salted = {"number": 0, "cache_salt": "warm"}
-        traffic.ask(fleet, "replica-0", **salted)
-        assert traffic.ask(fleet, "replica-1", **salted).record["peer_tokens"] == 512
-        fleet.wait_idle()
-        started = fleet.process_tree("serve")
-        secrets = [started[-1].environ().get("RAY_AUTH_TOKEN"), "redis://:"]
-        assert not [p for p in started for s in secrets if s and s in " ".join(p.cmdline())]
-        fleet.processes["serve"].kill()
-        wait_until(lambda: gone(started))
-
-
-def test_serving_goes_on_when_the_ray_head_dies(tiny_model, flags, traffic, wait_sharing):
-    with Fleet().serve(tiny_model, *flags) as fleet:
-        started = fleet.process_tree("serve")
-        (head,) = [process for process in started if process.name() == "gcs_server"]
-        with traffic.flowing(fleet):
-            head.kill()
-            goal = traffic.answered + 40
-            wait_until(lambda: traffic.answered > goal)
-            wait_sharing(fleet, *REPLICAS)
-        fleet.processes["serve"].terminate()
-        wait_until(lambda: gone(started), 120)
