@@ -24,6 +24,8 @@ _SETTINGS = {
     "RAY_DEDUP_LOGS": "0",
     # Replicas preallocate their tiers. Ray's monitor would take that for a leak.
     "RAY_memory_monitor_refresh_ms": "0",
+    # Ray would run replicas at a niceness of 15, where any other busy process starves them.
+    "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
