@@ -8,12 +8,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvmesh import options
+from kvmesh.experiment.arguments import add_arguments as add_experiment_arguments
 from kvmesh.simulate.arguments import add_arguments as add_simulate_arguments
 from kvstore.errors import KVMeshError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SOURCE = "a folder, or a name on the Hugging Face hub"
-_ROUTER_FLAGS = ["host", "port", "redis", "state_dir", "max_held", "tls_cert", "tls_key"]
+_ROUTER_FLAGS = [
+    "host",
+    "port",
+    "redis",
+    "state_dir",
+    "max_held",
+    "request_log",
+    "record_blocks",
+    "tls_cert",
+    "tls_key",
+]
 _ENGINE_FLAGS = [
     "engine",
     "served_model_name",
@@ -28,6 +39,7 @@ _ENGINE_FLAGS = [
     "disk_cache",
     "threads",
     "verify_share",
+    "audit_log",
 ]
 
 
@@ -41,6 +53,15 @@ def parser() -> argparse.ArgumentParser:
     add_simulate_arguments(
         _command(
             commands, "simulate", "simulate.command:simulate", "replay a trace on a simulated fleet"
+        )
+    )
+    add_experiment_arguments(
+        _command(
+            commands,
+            "experiment",
+            "experiment.command:experiment",
+            "measure what the cache saves a live fleet",
+            ["url"],
         )
     )
     return top
@@ -82,6 +103,12 @@ def _add_admin_commands(commands: Any) -> None:
 
     admin(commands, "status", "status:status", "show a fleet's replicas")
     admin(commands, "verify", "admin:verify", "check cached KV by recomputing it")
+    explain = admin(commands, "explain", "explain:explain", "say what is cached for a request")
+    explain.add_argument("request", metavar="REQUEST.json", help="an OpenAI request")
+    explain.add_argument("other", metavar="OTHER.json", nargs="?", help="one to compare it with")
+    explain.add_argument(
+        "--tenant", action="append", help="as this tenant; give it twice for one for each request"
+    )
     purge = admin(commands, "purge", "admin:purge", "erase cached blocks for good")
     purge.add_argument("--tenant", help="only this tenant's")
     sharing = admin(commands, "sharing", "admin:sharing", "switch fetching and publishing")

@@ -38,6 +38,8 @@ def router_settings(settings: Namespace, model: str = "router") -> RouterSetting
         admin_key=settings.admin_key,
         tls=server_context(settings.tls_cert, settings.tls_key),
         max_held=settings.max_held,
+        request_log=_absolute(settings.request_log),
+        record_blocks=settings.record_blocks,
         tenants=read_tenants(settings.tenants, settings.admin_key),
     )
 
@@ -64,9 +66,14 @@ def worker_settings(settings: Namespace, replica: str) -> WorkerSettings:
             secret=settings.cluster_secret,
             host_bytes=settings.host_cache,
             device_bytes=settings.device_cache,
-            # Ray's actors have another current folder.
-            disk_dir=settings.disk_dir and str(Path(settings.disk_dir).expanduser().absolute()),
+            disk_dir=_absolute(settings.disk_dir),
             disk_bytes=settings.disk_cache,
             verify_share=settings.verify_share,
+            audit_log=_absolute(settings.audit_log),
         ),
     )
+
+
+def _absolute(path: str | None) -> str | None:
+    """Ray's actors have another current folder."""
+    return path and str(Path(path).expanduser().absolute())

@@ -23,6 +23,7 @@ class StoreSettings:
     """For each replica. Replicas may be given the same `disk_dir`."""
     verify_share: float = 0.01
     """The part of prefill work that may be added to check hits by recomputing them."""
+    audit_log: str | None = None
     machine_share: float = 0.5
     """The part of the machine's memory that default sizes are taken from."""
 

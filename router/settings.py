@@ -19,5 +19,7 @@ class RouterSettings:
     tenants: dict[str, Tenant] = field(default_factory=dict)
     tls: ssl.SSLContext | None = None
     max_held: int | None = None
+    request_log: str | None = None
+    record_blocks: bool = False
     roll_weights: RollWeights | None = None
     """Given by whatever can replace the replicas."""

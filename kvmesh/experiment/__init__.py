@@ -1,0 +1,1 @@
+"""`kvmesh experiment`: what the cache saves a live fleet, and why."""
