@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
@@ -10,8 +11,9 @@ from kvstore.cost import CostModel, Service
 from router.outlook import Outlook, Work
 from router.policy import Prediction, R
 
-# Fits of like hardware differ by noise. Waiting for the luckiest one would leave the others idle.
-_ALIKE = 1.5
+# Replicas of one identity have one kind of hardware, so their fits differ mostly by noise.
+# Waiting for the luckiest one would leave the others idle.
+_ALIKE = 2.0
 
 
 @dataclass(slots=True)
@@ -53,24 +55,25 @@ class Ticket(Generic[R]):
 
     def price(self) -> None:
         """Work out what the request would cost on each replica, if that were idle."""
-        fetchable, usual = self._fetchable(), _mean_costs(self.sightings)
-        priced: dict[tuple[int, int, int, int], Service] = {}
+        fetchable, means = self._fetchable(), _mean_costs(self.sightings)
+        priced: dict[tuple[bytes, tuple[int, int, int, int]], Service] = {}
         services, in_engine, keys, least, longest = [], 0, None, math.inf, 0.0
         for replica, seen in self.sightings.items():
             size, sent, costs = replica.block_size, replica.sent, replica.costs
+            kind = replica.namespace
             in_engine = sent.in_engine(seen.keys, in_engine if seen.keys is keys else 0)
             keys = seen.keys
             stored = sent.match(keys) if seen.stored is None else seen.stored
             seen.known = stored if stored > in_engine else in_engine
             ready = size * (in_engine if in_engine > seen.on_device else seen.on_device)
-            remote = size * fetchable.get(replica.namespace, 0) if replica.can_fetch else 0
+            remote = size * fetchable.get(kind, 0) if replica.can_fetch else 0
             case = seen.tokens, ready, size * stored, remote
-            if not _alike(costs, usual):
+            if not _alike(costs, usual := means[kind]):
                 service = costs.service(*case)
-            elif case in priced:
-                service = priced[case]
+            elif (known := priced.get((kind, case))) is not None:
+                service = known
             else:
-                service = priced[case] = usual.service(*case)
+                service = priced[kind, case] = usual.service(*case)
             if seen.on_disk > seen.known:
                 reading = replica.disk_read * size * (seen.on_disk - stored)
                 other = costs.service(seen.tokens, ready, size * seen.on_disk, remote)
@@ -96,9 +99,14 @@ class Ticket(Generic[R]):
         return most
 
 
-def _mean_costs(replicas: Iterable[Outlook]) -> CostModel:
-    rows = [replica.cost_row for replica in replicas]
-    return CostModel(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
+def _mean_costs(replicas: Iterable[Outlook]) -> dict[bytes, CostModel]:
+    kinds: defaultdict[bytes, list[tuple[float, ...]]] = defaultdict(list)
+    for replica in replicas:
+        kinds[replica.namespace].append(replica.cost_row)
+    return {
+        kind: CostModel(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
+        for kind, rows in kinds.items()
+    }
 
 
 def _alike(own: CostModel, usual: CostModel) -> bool:
