@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -78,11 +79,17 @@ def copy_staged(source: torch.Tensor, rows: Slots, target: torch.Tensor, places:
                 _run(target, put, start, end).copy_(staged[start:end], non_blocking=True)
 
 
+def run_starts(*indices: Slots) -> Slots:
+    """Where each stretch begins over which all of these count up by one."""
+    starts = np.zeros(len(indices[0]), np.bool_)
+    starts[:1] = True
+    for index in indices:
+        starts[1:] |= index[1:] - index[:-1] != 1
+    return starts.nonzero()[0]
+
+
 def adjacent_runs(*indices: Slots) -> Iterator[tuple[int, int]]:
-    """The stretches over which all of these count up by one."""
-    breaks = np.flatnonzero(np.any([np.diff(index) != 1 for index in indices], axis=0)) + 1
-    edges = [0, *breaks.tolist(), len(indices[0])] if len(indices[0]) else [0]
-    return zip(edges, edges[1:], strict=False)  # noqa: RUF007
+    return pairwise([*run_starts(*indices).tolist(), len(indices[0])])
 
 
 def _run(tensor: torch.Tensor, index: Slots, start: int, end: int) -> torch.Tensor:

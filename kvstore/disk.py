@@ -13,11 +13,12 @@ import numpy as np
 
 from kvstore.disk_claims import sweep_unclaimed
 from kvstore.disk_files import NO_PARENT, Folder, Record
+from kvstore.handover import Handover
 from kvstore.identity import GATEWAY
 from kvstore.links import Link, is_surprise
 from kvstore.pool import BlockPool, Checksums, Label, Slots
 from kvstore.ranks import DISK, HOST, Ranks, bind, span
-from kvstore.reads import Handover, Reads
+from kvstore.reads import Reads
 from kvstore.stubs.kvmesh_pb2 import Job
 from kvstore.tasks import Background, run_to_end, wait_for
 from kvstore.tiers import Pinned, Reservation, Tier, Tiers

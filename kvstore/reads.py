@@ -1,6 +1,7 @@
 """Reading blocks from a peer or a disk in pieces, so that transfer, check and hand-over overlap."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,14 +10,16 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from kvstore.handover import Handover as Handover
 from kvstore.pool import Checksums
 from kvstore.ranks import DEVICE, Ranks, Written, slots_of, span
 from kvstore.stubs.kvmesh_pb2 import Job, Span
-from kvstore.tasks import run_to_end
-from kvstore.tiers import Reservation, Run, Tiers
+from kvstore.tiers import Reservation, Run
 
-# Of each rank. A piece should take a few milliseconds, which dwarfs the cost of its job.
-_PIECE_BYTES, _DEVICE_PIECE_BYTES = 32 << 20, 512 << 20
+# The most for each rank. A piece should take some milliseconds, which dwarfs the cost of its job.
+_PIECE_BYTES, _DEVICE_PIECE_BYTES = 64 << 20, 512 << 20
+# A read of this share of a piece is already worth two threads.
+_SPLIT_SHARE = 1 / 8
 _PIECES_AT_ONCE = 2
 # A read from a frozen origin keeps its thread in the arena, so none may have them all.
 _PIECES_FOR_EACH_ORIGIN = 6
@@ -30,29 +33,6 @@ class Arrival(NamedTuple):
     """The next block failed its checksum."""
     late: bool = False
     by_tcp: bool = False
-
-
-class Handover:
-    """Copies fetched blocks into the engine's pages, if it has given any, as they arrive."""
-
-    def __init__(self, tiers: Tiers, pages: Sequence[int] | None) -> None:
-        self._tiers, self._pages = tiers, pages
-        self._copies: list[tuple[Run, asyncio.Task[bool]]] = []
-        self.done = range(0)
-
-    def give(self, run: Run) -> None:
-        if self._pages is not None and len(run.slots):
-            self._copies.append((run, asyncio.create_task(self._tiers.hand_over(run, self._pages))))
-
-    async def finish(self) -> None:
-        """Call this before the slots that were given are released."""
-        copies, self._copies = self._copies, []
-        if copies:
-            await run_to_end(asyncio.wait([copy for _, copy in copies]))
-        for run, copy in copies:
-            if copy.result():
-                first = self.done.start if self.done.stop == run.start else run.start
-                self.done = range(first, run.start + len(run.slots))
 
 
 class Reads:
@@ -79,6 +59,8 @@ class Reads:
         pieces = self._pieces(origin, source, target)
         flying: deque[asyncio.Future[Written]] = deque()
         arrival = Arrival(0)
+        if handover:
+            handover.promised = target.start + sum(len(slots_of(part)) for part in source)
         try:
             while not (arrival.error or arrival.corrupt):
                 while len(flying) < _PIECES_AT_ONCE and (piece := next(pieces, None)):
@@ -103,11 +85,13 @@ class Reads:
         self, origin: Job.Read, source: Sequence[Span], target: Reservation
     ) -> Iterator[Job.Read]:
         size = _DEVICE_PIECE_BYTES if target.tier.name == DEVICE else _PIECE_BYTES
-        step, places = max(size // max(self._ranks.part_bytes), 1), target.slots
+        most, places = max(size // max(self._ranks.part_bytes), 1), target.slots
         for part in source:
             slots = slots_of(part)
-            for first in range(0, len(slots), step):
-                rows = slots[first : first + step]
+            # Equal pieces in whole rounds, so that no thread is left to finish alone.
+            count = _PIECES_AT_ONCE * math.ceil(len(slots) / most / _PIECES_AT_ONCE)
+            whole = len(slots) < _SPLIT_SHARE * most
+            for rows in filter(len, np.array_split(slots, 1 if whole else count)):
                 piece = Job.Read(
                     source=span(part.space, rows),
                     target=span(target.tier.name, places[: len(rows)]),

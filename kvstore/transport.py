@@ -14,6 +14,7 @@ import torch
 # The bindings, as the wrapper cannot set `pthrDelay`.
 from nixl import _bindings as nixl
 
+from kvstore.copies import run_starts
 from kvstore.links import machine_id
 from kvstore.network import is_loopback
 from kvstore.pool import Slots
@@ -83,8 +84,10 @@ class Transport:
         if peer not in self._peers or source not in self._peers[peer][1]:
             raise TransportError("not connected to that tier")
         agent, regions = self._peers[peer]
-        local = self._descriptors(self._regions[target], places)
-        remote = self._descriptors(regions[source], rows)
+        starts = run_starts(rows, places)
+        counts = np.diff(starts, append=len(rows))
+        local = self._descriptors(self._regions[target], places[starts], counts)
+        remote = self._descriptors(regions[source], rows[starts], counts)
         with _translated():
             handle = self._agent.createXferReq(
                 nixl.NIXL_READ, local, remote, agent, "", self._backends
@@ -115,10 +118,12 @@ class Transport:
         if status != nixl.NIXL_SUCCESS:
             raise TransportError(f"the read ended with {status}")
 
-    def _descriptors(self, region: Region, slots: Slots) -> object:
+    def _descriptors(self, region: Region, slots: Slots, counts: Slots) -> object:
+        """One for each run of slots, since a small descriptor moves at a tenth of the speed."""
         size = self.info.block_bytes
         table = np.empty((len(slots), 3), np.uint64)
-        table[:, 0], table[:, 1], table[:, 2] = region.address + slots * size, size, region.gpu
+        table[:, 0], table[:, 1] = region.address + slots * size, counts * size
+        table[:, 2] = region.gpu
         return nixl.nixlXferDList(_kind(region), table)
 
 
