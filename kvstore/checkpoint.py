@@ -63,12 +63,10 @@ class WeightFiles:
         self._state = self._stat()
 
     def version(self, config: Mapping[str, Any]) -> str:
-        """A digest of the weights' content and of the config as resolved."""
         contents = remembered_digest(list(self._state))
         if self._stat() != self._state:
             raise KVMeshError(f"The weights in {self._folder} changed while loading: start again.")
-        shape = json.dumps(_without_incidentals(config), sort_keys=True, default=str)
-        return digest("weights", (contents, shape)).hex()
+        return weights_version(contents, config)
 
     def _stat(self) -> dict[Path, tuple[int, ...]]:
         paths = [
@@ -76,6 +74,12 @@ class WeightFiles:
             *self._folder.glob("*.safetensors.index.json"),
         ]
         return {path: fingerprint(path) for path in sorted(paths)}
+
+
+def weights_version(contents: object, config: Mapping[str, Any]) -> str:
+    """A digest of the weights' content and of the config as resolved."""
+    shape = json.dumps(_without_incidentals(config), sort_keys=True, default=str)
+    return digest("weights", (contents, shape)).hex()
 
 
 def _without_incidentals(value: object) -> object:

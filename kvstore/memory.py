@@ -1,6 +1,7 @@
 """How much memory there is, and taking it."""
 
 import contextlib
+import math
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +52,12 @@ def lazy_host_memory(size: int) -> torch.Tensor:
     with contextlib.suppress(OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return lazy_host_memory(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 def host_memory(size: int, pinned: bool) -> torch.Tensor:

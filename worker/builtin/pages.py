@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import torch
 
 from kvstore.copies import Pages
-from kvstore.memory import lazy_host_memory
+from kvstore.memory import zeros
 from kvstore.sketch import KVLayer
 from kvstore.tasks import Pulse
 from worker.builtin.model import Model
@@ -70,7 +70,4 @@ class KVCache:
 
 def _allocate(model: Model, pages: int, head_shape: tuple[int, int]) -> torch.Tensor:
     shape = (model.layers, pages * BLOCK_SIZE, *head_shape)
-    dtype, device = model.network.dtype, model.network.device
-    if device.type == "cuda":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    return lazy_host_memory(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+    return zeros(shape, model.network.dtype, model.network.device)
