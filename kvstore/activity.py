@@ -4,11 +4,16 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from kvstore.cost import CostModel
-from kvstore.stubs.kvmesh_pb2 import Report
+from kvstore.stubs.kvmesh_pb2 import Ending, Report
 from kvstore.tasks import Pulse
 
+T = TypeVar("T")
+
+BYPASSED = "bypassed: "
+"""Starts the name of the counter for each reason to bypass the store."""
 _KEPT_REPORTS = 4096
 
 
@@ -25,31 +30,54 @@ class Progress:
     transfer_seconds: float = 0.0
     arrived: float = field(default_factory=time.monotonic)
     prefill_started: float | None = None
+    local_tiers: dict[str, int] = field(default_factory=dict)
+    peer_tiers: dict[str, int] = field(default_factory=dict)
+    attempted_tokens: int = 0
+    """What it would have reused if every read and load had succeeded."""
+    offered_tokens: int = 0
+    bypass: str = ""
+    repeat: bool = False
+    """It is a second or later choice for its prompt."""
+    generated: int = 0
+    ended: float | None = None
 
     def report(self, now: float) -> Report:
-        started = self.prefill_started or now
+        started, reused = self.prefill_started or now, self.local_tokens + self.peer_tokens
+        waited = max(started - self.arrived, 0)
+        transfer, attempted = min(self.transfer_seconds, waited), max(self.attempted_tokens, reused)
         return Report(
             request=self.request,
             prompt_tokens=self.prompt_tokens,
             local_tokens=self.local_tokens,
             peer_tokens=self.peer_tokens,
             source=self.source,
-            queue_ms=1e3 * max(started - self.arrived - self.transfer_seconds, 0),
-            transfer_ms=1e3 * self.transfer_seconds,
+            queue_ms=1e3 * (waited - transfer),
+            transfer_ms=1e3 * transfer,
             prefill_ms=1e3 * (now - started),
+            local_tiers=self.local_tiers,
+            peer_tiers=self.peer_tiers,
+            recomputed_tokens=attempted - reused,
+            declined_tokens=max(self.offered_tokens - attempted, 0),
+            bypass=self.bypass,
+            repeat=self.repeat,
         )
+
+    def ending(self) -> Ending:
+        total_ms = 1e3 * max((self.ended or self.arrived) - self.arrived, 0)
+        return Ending(request=self.request, generated_tokens=self.generated, total_ms=total_ms)
 
 
 class Activity:
     def __init__(self) -> None:
         self.changed = Pulse()
-        self.reported = 0
+        self.reported = self.ended = 0
         self.kv_tokens = 0
         """How many tokens the engine's KV memory holds."""
         self.resident_adapters: list[str] = []
         self._prefilling: dict[Progress, None] = {}
         self._decoding: set[Progress] = set()
         self._reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
+        self._endings: deque[Ending] = deque(maxlen=_KEPT_REPORTS)
 
     @property
     def decoding(self) -> int:
@@ -77,6 +105,8 @@ class Activity:
     def leave(self, progress: Progress) -> None:
         self._prefilling.pop(progress, None)
         self._decoding.discard(progress)
+        self._endings.append(progress.ending())
+        self.ended += 1
         self.changed.fire()
 
     def queue(self, costs: CostModel) -> dict[str, float]:
@@ -90,5 +120,11 @@ class Activity:
 
     def reports_since(self, seen: int) -> Iterator[Report]:
         """The reports made since `reported` was `seen`."""
-        new = min(self.reported - seen, len(self._reports))
-        return (self._reports[index] for index in range(-new, 0))
+        return _last(self._reports, self.reported - seen)
+
+    def endings_since(self, seen: int) -> Iterator[Ending]:
+        return _last(self._endings, self.ended - seen)
+
+
+def _last(kept: deque[T], count: int) -> Iterator[T]:
+    return (kept[index] for index in range(-min(count, len(kept)), 0))

@@ -155,12 +155,15 @@ class Savings:
     saved_work: float = 0.0
 
     def add(self, costs: CostModel, tokens: int, reused: int) -> None:
+        self.add_priced(tokens, reused, costs.prefill(tokens), costs.prefill(reused))
+
+    def add_priced(self, tokens: int, reused: int, work: float, saved_work: float) -> None:
         self.requests += 1
         self.hits += reused > 0
         self.tokens += tokens
         self.reused_tokens += reused
-        self.work += costs.prefill(tokens)
-        self.saved_work += costs.prefill(reused)
+        self.work += work
+        self.saved_work += saved_work
 
     def rates(self) -> dict[str, float]:
         return {

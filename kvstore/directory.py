@@ -15,17 +15,20 @@ import msgspec
 
 from kvstore.activity import Activity, Progress
 from kvstore.adapter_host import AdapterHost
+from kvstore.audit_log import AuditLog
 from kvstore.cost import CostModel, Meter
 from kvstore.disk import Disk
 from kvstore.disk_claims import claim_folder
 from kvstore.engine_client import EngineClient, EngineRefusedError
 from kvstore.fetching import Fetcher, Want
-from kvstore.identity import GATEWAY, Identity
+from kvstore.identity import GATEWAY, Identity, cache_mode
 from kvstore.index import HEARTBEAT_SECONDS, Index, IndexUnavailableError
 from kvstore.keys import BlockChain
 from kvstore.leases import Leases
+from kvstore.line_log import LineLog
 from kvstore.peers import Peers
 from kvstore.pool import Label
+from kvstore.prefix import Origin, Prefix
 from kvstore.publisher import Publisher
 from kvstore.ranks import ArenaPort, Ranks
 from kvstore.reads import Handover, Reads
@@ -37,29 +40,11 @@ from kvstore.stubs.kvmesh_pb2 import Card, Costs, Description, Policy, Status
 from kvstore.stubs.kvmesh_pb2_grpc import add_ReplicaServicer_to_server
 from kvstore.tasks import Background, wait_for
 from kvstore.tiers import Pinned, Tiers
-from kvstore.verifier import BYPASS_SALT, Sample, Verifier
+from kvstore.verifier import Sample, Verifier
 
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 300.0
-
-
-@dataclasses.dataclass
-class Prefix:
-    """Verified blocks in this replica's own store. The caller releases `pinned`."""
-
-    pinned: Pinned
-    local_blocks: int
-    source: str
-    """The peer that the blocks after `local_blocks` came from."""
-    keys: Sequence[bytes]
-    label: Label
-    handed_over: range
-    """Blocks that are in the engine's pages already."""
-
-    @property
-    def blocks(self) -> int:
-        return self.pinned.blocks
 
 
 class Directory:
@@ -80,6 +65,7 @@ class Directory:
         self.meter = Meter()
         self.activity = Activity()
         self.counters: Counter[str] = Counter()
+        lines = settings.audit_log and LineLog(settings.audit_log, self.counters)
         self.leases = Leases()
         self.ranks = Ranks(arenas)
         self.beat_now = asyncio.Event()
@@ -91,6 +77,7 @@ class Directory:
         self._erasing: asyncio.Task[None] | None = None
         self._reads = Reads(self.ranks)
         self.disk = self._open_disk() if arenas and settings.disk_dir else None
+        self.audit = AuditLog(lines, settings.replica, identity, self.tiers.all) if lines else None
         self.peers = Peers(self.tiers, self.ranks, self._reads, settings.secret, self._background)
         self._fetcher = Fetcher(
             tiers=self.tiers,
@@ -146,6 +133,8 @@ class Directory:
         self.adapters.close()
         if self.disk:
             self.disk.close()
+        if self.audit:
+            self.audit.close()
 
     async def restore(
         self, chain: BlockChain, computed_blocks: int = 0, pages: Sequence[int] | None = None
@@ -156,17 +145,20 @@ class Directory:
         Given the `pages` that `load` will get, it fills some while later blocks still travel.
         """
         keys, label = chain.reusable(), label_of(chain.identity)
-        if not chain.identity.salt.startswith(BYPASS_SALT):
-            self.tiers.touch(keys)
+        if (mode := cache_mode(chain.identity.salt)) == "off":
+            return Prefix(self.tiers.pin([]), keys, label)
+        self.tiers.touch(keys)
         await self.tiers.settle(
             keys, lambda first, end: self._prefill(max(first, computed_blocks), end)
         )
         with self.tiers.pin(keys) as local:
-            want = Want(keys, label, computed_blocks, Handover(self.tiers, pages))
-            await self._fetcher.extend(want, from_peers=self.rules.shares(label))
+            want = Want(keys, label, computed_blocks, Handover(self.tiers, pages), _origins(local))
+            await self._fetcher.extend(want, mode == "shared" and self.rules.shares(label))
             pinned = self.tiers.pin(keys)
-        own = min(local.blocks + want.from_disk, pinned.blocks)
-        return Prefix(pinned, own, want.source, keys, label, want.handover.done)
+        origins = want.origins + _origins(pinned)  # Another request may have added to it.
+        return Prefix(
+            pinned, keys, label, origins, want.handover.done, want.attempted, want.offered
+        )
 
     async def load(
         self, prefix: Prefix, pages: Sequence[int], start: int = 0, end: int | None = None
@@ -185,9 +177,14 @@ class Directory:
 
     async def save(self, chain: BlockChain, blocks: int, pages: Sequence[int]) -> None:
         """Store and publish a chain's first `blocks`. Keep their `pages` intact until this ends."""
-        if self.tiers.all and not chain.identity.salt.startswith(BYPASS_SALT):
+        if self.tiers.all and cache_mode(chain.identity.salt) != "off":
             await self.tiers.save(chain.keys[:blocks], label_of(chain.identity), pages)
             self.activity.changed.fire()
+
+    def first_token(self, progress: Progress, chain: BlockChain | None, now: float) -> None:
+        self.activity.first_token(progress, now)
+        if self.audit and chain is not None:
+            self.audit.hit(progress, chain)
 
     def inspect(
         self, progress: Progress, prompt: Sample, pages: Sequence[int]
@@ -241,9 +238,10 @@ class Directory:
         costs = self.costs()
         return Status(
             tiers=[
-                Status.Tier(name=tier.name, **tier.pool.counts()._asdict())
-                for tier in self.tiers.all
+                Status.Tier(name=t.name, evicted=t.pool.evicted, **t.pool.counts()._asdict())
+                for t in self.tiers.all
             ],
+            block_bytes=sum(self.ranks.part_bytes),
             costs=Costs(**dataclasses.asdict(costs)),
             queue=self.activity.queue(costs),
             decoding=self.activity.decoding,
@@ -330,6 +328,10 @@ class Directory:
         own = self.card
         both_share = bool(own.tiers and card.tiers)
         return both_share and card.identity == own.identity and card.incarnation != own.incarnation
+
+
+def _origins(pinned: Pinned) -> list[Origin]:
+    return [Origin(run.start + len(run.slots), run.tier.name) for run in pinned.runs()]
 
 
 def _epochs(policy: Policy) -> tuple[str, int, dict[str, int]]:

@@ -72,6 +72,9 @@ class Evictor:
     def slots_of(self, owner: str) -> int:
         return self._owners[owner].slots if owner in self._owners else 0
 
+    def remembered(self, keys: Sequence[bytes]) -> int:
+        return self._model.remembered(keys)
+
     def leaves(self) -> Sequence[int]:
         return self._leaves
 

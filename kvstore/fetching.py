@@ -19,6 +19,7 @@ from kvstore.leases import MAX_LEASE_SECONDS
 from kvstore.links import is_surprise
 from kvstore.peers import CALL_SECONDS, Peer, Peers
 from kvstore.pool import Checksums, Label
+from kvstore.prefix import Origin
 from kvstore.ranks import DISK, HOST, bind, slots_of
 from kvstore.reads import Handover, Reads
 from kvstore.rpc import reason_of
@@ -42,8 +43,9 @@ class Want:
     computed: int
     """Blocks that are in the engine already."""
     handover: Handover
-    from_disk: int = 0
-    source: str = ""
+    origins: list[Origin]
+    attempted: int = 0
+    offered: int = 0
 
 
 class Offer(NamedTuple):
@@ -86,11 +88,16 @@ class Fetcher:
         offers = await self._peers_offers(want.keys, stored) if from_peers else []
         if self._disk and self._disk.may_serve(want.label):
             offers.append(Offer(None, {DISK: self._disk.tier.pool.match(want.keys)}))
+        want.offered = max((offer.blocks for offer in offers), default=0)
         for _ in range(_MAX_ATTEMPTS):
             if not (offer := self._best(want, offers)):
                 break
             offers.remove(offer)
+            want.attempted = max(want.attempted, offer.blocks)
             await (self._fetch(want, offer, offer.peer) if offer.peer else self._promote(want))
+            stored, name = self._tiers.in_memory(want.keys), offer.peer and offer.peer.card.replica
+            for tier, blocks in offer.held.items():
+                want.origins.append(Origin(min(blocks, stored), tier, name or ""))
 
     async def _peers_offers(self, keys: Sequence[bytes], stored: int) -> list[Offer]:
         peers = {peer.card.incarnation: peer for peer in self._peers.usable()}
@@ -147,13 +154,11 @@ class Fetcher:
         before = self._tiers.in_memory(want.keys)
         seconds = self._disk_patience(before, self._disk.tier.pool.match(want.keys))
         await self._disk.promote(want.keys, want.label, seconds, want.handover)
-        want.from_disk += max(self._tiers.in_memory(want.keys) - before, 0)
 
     async def _fetch(self, want: Want, offer: Offer, peer: Peer) -> None:
         keys, write = want.keys[: offer.blocks], partial(self._share_link, want, offer, peer)
         if fetched := await self._tiers.add(keys, want.label, write, is_fetch=True):
             self._counters["blocks_fetched"] += fetched
-            want.source = peer.card.replica
 
     async def _share_link(
         self, want: Want, offer: Offer, peer: Peer, target: Reservation

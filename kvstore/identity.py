@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import uuid
 from typing import Literal
 
 import msgspec
@@ -9,6 +10,9 @@ import msgspec
 KEY_FORMAT = 1
 OPEN_TENANT = "open"
 GATEWAY = "gateway:"
+BYPASS_SALT = "kvmesh-verify."
+
+CacheMode = Literal["shared", "local", "off"]
 
 
 def digest(tag: str, value: object) -> bytes:
@@ -62,10 +66,24 @@ class Scope(msgspec.Struct, frozen=True):
             return cls(parts[1], int(parts[2]), int(parts[3]))
         return cls(GATEWAY + digest("gateway", salt)[:16].hex())
 
-    def salt(self, client_salt: str | None = None) -> str:
-        """The one salt that an engine gets. A client's own salt only subdivides the scope."""
-        client = digest("client", client_salt)[:16].hex()
-        return f"kvmesh.{self.owner}.{self.fleet_epoch}.{self.tenant_epoch}.{client}"
+    def salt(self, client_salt: str | None = None, cache: CacheMode = "shared") -> str:
+        """The one salt that an engine gets. A client's own salt only subdivides the scope.
+
+        With the cache off it is new each time, so that an engine's own cache misses too.
+        """
+        client = uuid.uuid4().hex if cache == "off" else digest("client", client_salt)[:16].hex()
+        mode = "" if cache == "shared" else f".{cache}"
+        return f"kvmesh.{self.owner}.{self.fleet_epoch}.{self.tenant_epoch}.{client}{mode}"
 
 
-_SALT = re.compile(r"kvmesh\.([0-9a-f]{32})\.([0-9]{1,20})\.([0-9]{1,20})\.[0-9a-f]{32}")
+def cache_mode(salt: str) -> CacheMode:
+    """How much of the store a request under this salt may use."""
+    mode = parts[4] if (parts := _SALT.fullmatch(salt)) else None
+    if mode == ".off" or salt.startswith(BYPASS_SALT):
+        return "off"
+    return "local" if mode else "shared"
+
+
+_SALT = re.compile(
+    r"kvmesh\.([0-9a-f]{32})\.([0-9]{1,20})\.([0-9]{1,20})\.[0-9a-f]{32}(\.local|\.off)?"
+)

@@ -4,6 +4,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,9 @@ class BlockPool:
         self.capacity = capacity
         self.checksums: Checksums = np.zeros((capacity, ranks), np.uint64)
         self.on_change: Callable[[Sequence[bytes], bool], None] = lambda keys, held: None
+        self.on_loss: Callable[[str, Sequence[bytes], Label], None] | None = None
+        """Told of blocks that are "evicted" to make room, or "dropped" as purged or unsound."""
+        self.evicted = 0
         self.quotas: dict[str, int] = {}
         """The most slots that each of these owners may have."""
         self._slot_of: dict[bytes, int] = {}
@@ -81,6 +85,10 @@ class BlockPool:
     def match(self, keys: Sequence[bytes]) -> int:
         """How many of these consecutive keys are held. Changes nothing."""
         return leading(keys, self._slot_of)
+
+    def remembered(self, keys: Sequence[bytes]) -> int:
+        """About how many of these keys were asked for or written lately, held or not."""
+        return self._evictor.remembered(keys)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Tell eviction that a request asks for this chain, held or not. Once for each request."""
@@ -241,6 +249,7 @@ class BlockPool:
             self._evictor.discard_leaf(slot)
         for parent in self._parent[slots[~doomed[self._parent[slots]]]].tolist():
             self._lose_child(parent)
+        self._tell_of_loss("dropped", slots.tolist())
         self.on_change(self._forget(slots.tolist()), False)
         return slots
 
@@ -251,13 +260,20 @@ class BlockPool:
         for leaf, most in self._evictor.victims(owner, own_only, self._free):
             self._evictor.discard_leaf(leaf)
             run = self._run_above(leaf, min(most, count - len(evicted)))
+            self._tell_of_loss("evicted", run[::-1])
             evicted += self._forget(run)
             self._give_back(run)
             self._lose_child(self._parent.item(run[-1]))
             if len(evicted) >= count:
                 break
         if evicted:
+            self.evicted += len(evicted)
             self.on_change(evicted, False)
+
+    def _tell_of_loss(self, cause: str, slots: list[int]) -> None:
+        if self.on_loss:
+            for label, run in groupby(slots, self._evictor.labels.__getitem__):
+                self.on_loss(cause, [self._key_at[slot] for slot in run], label)
 
     def _run_above(self, leaf: int, most: int) -> list[int]:
         """A leaf and the ancestors that are worth no more: of its kind, and not used since."""

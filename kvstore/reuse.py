@@ -81,6 +81,12 @@ class ReuseModel:
         kinds: Kinds = self._kind[places]
         return kinds
 
+    def remembered(self, keys: Sequence[bytes]) -> int:
+        """Ancestors came first, so gaps in the history do not matter. A lone match is chance."""
+        known = self._find(keys)[2]
+        sure = np.flatnonzero(known & np.append(True, known[:-1]))
+        return int(sure[-1]) + 1 if len(sure) else 0
+
     def worth(self, kinds: Kinds, last_used: NDArray[np.float64]) -> NDArray[np.float64]:
         """The hit density of blocks. The lowest is the one to evict."""
         age = self.now - last_used

@@ -18,9 +18,11 @@ from kvstore.stubs.kvmesh_pb2 import (
     AdapterPart,
     AdapterVersion,
     Arenas,
+    Chain,
     Description,
     Empty,
     Grant,
+    Holding,
     LeaseRequest,
     Policy,
     ReleaseRequest,
@@ -68,6 +70,8 @@ class ReplicaService:
         if runs := prefix.runs():
             tiers.lend(keys[: prefix.blocks])
             directory.counters["blocks_lent"] += prefix.blocks
+            if directory.audit:
+                directory.audit.lent(keys[: prefix.blocks], label)
             grant.lease = directory.leases.grant(prefix, request.seconds, time.monotonic())
             grant.spans.extend(run.span() for run in runs)
             grant.checksums = np.concatenate([run.checksums() for run in runs]).tobytes()
@@ -90,11 +94,12 @@ class ReplicaService:
         await self._admit(context)
         activity = self._directory.activity
         await self._directory.joined.wait()
-        seen = activity.reported
+        seen, seen_ended = activity.reported, activity.ended
         while True:
             status, changed = self._directory.status(), activity.changed.next
             status.reports.extend(activity.reports_since(seen))
-            seen = activity.reported
+            status.endings.extend(activity.endings_since(seen_ended))
+            seen, seen_ended = activity.reported, activity.ended
             yield status
             await wait_for(changed, HEARTBEAT_SECONDS)
             await asyncio.sleep(_STATUS_DELAY_SECONDS)
@@ -126,6 +131,16 @@ class ReplicaService:
         await self._admit(context)
         verifier = self._directory.verifier
         return await verifier.verify_now() if verifier else Verdict()
+
+    async def Locate(self, request: Chain, context: Context) -> Holding:
+        await self._admit(context)
+        if len(request.keys) % KEY_BYTES:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "bad keys")
+        keys, tiers = split_keys(request.keys), self._directory.tiers.all
+        return Holding(
+            tiers={tier.name: tier.pool.match(keys) for tier in tiers},
+            seen=max((tier.pool.remembered(keys) for tier in tiers), default=0),
+        )
 
     async def _admit(self, context: Context) -> None:
         await admit(context, self._directory.card.incarnation, self._secret)

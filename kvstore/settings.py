@@ -1,10 +1,10 @@
 from dataclasses import dataclass, field
-from typing import Literal
 
 from kvstore.errors import KVMeshError
+from kvstore.identity import CacheMode
 from kvstore.network import LOOPBACK, is_loopback
 
-CacheMode = Literal["shared", "local", "off"]
+__all__ = ["CacheMode", "StoreSettings"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ import msgspec
 from kvstore.activity import Activity, Progress
 from kvstore.cost import Meter
 from kvstore.engine_client import EngineClient, EngineRefusedError
-from kvstore.identity import Identity
+from kvstore.identity import BYPASS_SALT, Identity, cache_mode
 from kvstore.keys import BlockChain
 from kvstore.ranks import ENGINE, Ranks, span
 from kvstore.rules import Rules, label_of
@@ -30,7 +30,6 @@ from kvstore.tasks import Background, run_to_end, wait_for
 
 log = logging.getLogger(__name__)
 
-BYPASS_SALT = "kvmesh-verify."
 _PROBE_TOKENS = 64
 _RECENT_PROMPTS, _RECENT_TOKENS = 8, 256
 _IDLE_WAIT_SECONDS = 30.0
@@ -105,6 +104,8 @@ class Verifier:
         if wanted := self._wanted.get(progress.request):
             blocks = (reused if wanted.reused_only else len(prompt.tokens) - 1) // size
             return self._deliver(wanted.served, pages[:blocks], source)
+        if cache_mode(prompt.identity.salt) == "off":
+            return None
         if len(prompt.tokens) > size:
             self._recent.append(self._head(prompt, _RECENT_TOKENS // size or 1))
         costs = self._meter.costs()

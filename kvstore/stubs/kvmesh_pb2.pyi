@@ -166,7 +166,7 @@ class Outcome(_message.Message):
     def __init__(self, checksums: _Optional[bytes] = ..., error: _Optional[str] = ..., sketch: _Optional[bytes] = ..., by_tcp: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("model", "url", "pid", "identity", "max_model_len", "vocabulary", "cache", "device", "engine_blocks", "shortest_first", "step_tokens")
+    __slots__ = ("model", "url", "pid", "identity", "max_model_len", "vocabulary", "cache", "device", "engine_blocks", "shortest_first", "step_tokens", "refusal")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     URL_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +178,7 @@ class Description(_message.Message):
     ENGINE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SHORTEST_FIRST_FIELD_NUMBER: _ClassVar[int]
     STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     model: str
     url: str
     pid: int
@@ -189,7 +190,8 @@ class Description(_message.Message):
     engine_blocks: int
     shortest_first: bool
     step_tokens: int
-    def __init__(self, model: _Optional[str] = ..., url: _Optional[str] = ..., pid: _Optional[int] = ..., identity: _Optional[bytes] = ..., max_model_len: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., cache: _Optional[str] = ..., device: _Optional[str] = ..., engine_blocks: _Optional[int] = ..., shortest_first: bool = ..., step_tokens: _Optional[int] = ...) -> None: ...
+    refusal: str
+    def __init__(self, model: _Optional[str] = ..., url: _Optional[str] = ..., pid: _Optional[int] = ..., identity: _Optional[bytes] = ..., max_model_len: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., cache: _Optional[str] = ..., device: _Optional[str] = ..., engine_blocks: _Optional[int] = ..., shortest_first: bool = ..., step_tokens: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens")
@@ -209,18 +211,33 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches", "transports", "slow_transport", "disk_read")
+    __slots__ = ("tiers", "costs", "queue", "decoding", "counters", "reports", "peers", "set_aside", "kv_tokens", "running_tokens", "resident_adapters", "adapters", "policy", "not_sharing", "mismatches", "transports", "slow_transport", "disk_read", "endings", "block_bytes", "links")
     class Tier(_message.Message):
-        __slots__ = ("name", "free", "cached", "pinned")
+        __slots__ = ("name", "free", "cached", "pinned", "evicted")
         NAME_FIELD_NUMBER: _ClassVar[int]
         FREE_FIELD_NUMBER: _ClassVar[int]
         CACHED_FIELD_NUMBER: _ClassVar[int]
         PINNED_FIELD_NUMBER: _ClassVar[int]
+        EVICTED_FIELD_NUMBER: _ClassVar[int]
         name: str
         free: int
         cached: int
         pinned: int
-        def __init__(self, name: _Optional[str] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ...) -> None: ...
+        evicted: int
+        def __init__(self, name: _Optional[str] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., evicted: _Optional[int] = ...) -> None: ...
+    class Link(_message.Message):
+        __slots__ = ("replica", "transport", "bytes_per_second", "overhead", "error")
+        REPLICA_FIELD_NUMBER: _ClassVar[int]
+        TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+        BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        OVERHEAD_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
+        replica: str
+        transport: str
+        bytes_per_second: float
+        overhead: float
+        error: str
+        def __init__(self, replica: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., overhead: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
     class QueueEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +277,9 @@ class Status(_message.Message):
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     SLOW_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     DISK_READ_FIELD_NUMBER: _ClassVar[int]
+    ENDINGS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     tiers: _containers.RepeatedCompositeFieldContainer[Status.Tier]
     costs: Costs
     queue: _containers.ScalarMap[str, float]
@@ -278,7 +298,10 @@ class Status(_message.Message):
     transports: _containers.ScalarMap[str, int]
     slow_transport: str
     disk_read: float
-    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., transports: _Optional[_Mapping[str, int]] = ..., slow_transport: _Optional[str] = ..., disk_read: _Optional[float] = ...) -> None: ...
+    endings: _containers.RepeatedCompositeFieldContainer[Ending]
+    block_bytes: int
+    links: _containers.RepeatedCompositeFieldContainer[Status.Link]
+    def __init__(self, tiers: _Optional[_Iterable[_Union[Status.Tier, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., queue: _Optional[_Mapping[str, float]] = ..., decoding: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., peers: _Optional[int] = ..., set_aside: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., running_tokens: _Optional[int] = ..., resident_adapters: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ..., policy: _Optional[str] = ..., not_sharing: _Optional[str] = ..., mismatches: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., transports: _Optional[_Mapping[str, int]] = ..., slow_transport: _Optional[str] = ..., disk_read: _Optional[float] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., links: _Optional[_Iterable[_Union[Status.Link, _Mapping]]] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("a", "b", "overhead", "load", "fetch", "fetch_overhead")
@@ -297,7 +320,21 @@ class Costs(_message.Message):
     def __init__(self, a: _Optional[float] = ..., b: _Optional[float] = ..., overhead: _Optional[float] = ..., load: _Optional[float] = ..., fetch: _Optional[float] = ..., fetch_overhead: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("request", "prompt_tokens", "local_tokens", "peer_tokens", "source", "queue_ms", "transfer_ms", "prefill_ms")
+    __slots__ = ("request", "prompt_tokens", "local_tokens", "peer_tokens", "source", "queue_ms", "transfer_ms", "prefill_ms", "local_tiers", "peer_tiers", "recomputed_tokens", "declined_tokens", "bypass", "repeat")
+    class LocalTiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class PeerTiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -306,6 +343,12 @@ class Report(_message.Message):
     QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_TIERS_FIELD_NUMBER: _ClassVar[int]
+    PEER_TIERS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BYPASS_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
     request: str
     prompt_tokens: int
     local_tokens: int
@@ -314,7 +357,44 @@ class Report(_message.Message):
     queue_ms: float
     transfer_ms: float
     prefill_ms: float
-    def __init__(self, request: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., local_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., source: _Optional[str] = ..., queue_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ...) -> None: ...
+    local_tiers: _containers.ScalarMap[str, int]
+    peer_tiers: _containers.ScalarMap[str, int]
+    recomputed_tokens: int
+    declined_tokens: int
+    bypass: str
+    repeat: bool
+    def __init__(self, request: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., local_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., source: _Optional[str] = ..., queue_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., local_tiers: _Optional[_Mapping[str, int]] = ..., peer_tiers: _Optional[_Mapping[str, int]] = ..., recomputed_tokens: _Optional[int] = ..., declined_tokens: _Optional[int] = ..., bypass: _Optional[str] = ..., repeat: bool = ...) -> None: ...
+
+class Ending(_message.Message):
+    __slots__ = ("request", "generated_tokens", "total_ms")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_MS_FIELD_NUMBER: _ClassVar[int]
+    request: str
+    generated_tokens: int
+    total_ms: float
+    def __init__(self, request: _Optional[str] = ..., generated_tokens: _Optional[int] = ..., total_ms: _Optional[float] = ...) -> None: ...
+
+class Chain(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("tiers", "seen")
+    class TiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    tiers: _containers.ScalarMap[str, int]
+    seen: int
+    def __init__(self, tiers: _Optional[_Mapping[str, int]] = ..., seen: _Optional[int] = ...) -> None: ...
 
 class Policy(_message.Message):
     __slots__ = ("lineage", "version", "fleet_epoch", "tenant_epochs", "quotas", "unshared_owners", "not_sharing", "retired_adapters")

@@ -82,6 +82,11 @@ class ReplicaStub(object):
                 request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
                 response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Verdict.FromString,
                 _registered_method=True)
+        self.Locate = channel.unary_unary(
+                '/kvmesh.Replica/Locate',
+                request_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Chain.SerializeToString,
+                response_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Holding.FromString,
+                _registered_method=True)
 
 
 class ReplicaServicer(object):
@@ -152,6 +157,13 @@ class ReplicaServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Locate(self, request, context):
+        """How much of a chain is held, and how much was. It changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplicaServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -199,6 +211,11 @@ def add_ReplicaServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Empty.FromString,
                     response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Verdict.SerializeToString,
+            ),
+            'Locate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=kvstore_dot_stubs_dot_kvmesh__pb2.Chain.FromString,
+                    response_serializer=kvstore_dot_stubs_dot_kvmesh__pb2.Holding.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -447,6 +464,33 @@ class Replica(object):
             '/kvmesh.Replica/Verify',
             kvstore_dot_stubs_dot_kvmesh__pb2.Empty.SerializeToString,
             kvstore_dot_stubs_dot_kvmesh__pb2.Verdict.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Locate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.Replica/Locate',
+            kvstore_dot_stubs_dot_kvmesh__pb2.Chain.SerializeToString,
+            kvstore_dot_stubs_dot_kvmesh__pb2.Holding.FromString,
             options,
             channel_credentials,
             insecure,

@@ -75,6 +75,7 @@ class Member:
         self, config: Any, ranks: Sequence[RankReport], description: Description
     ) -> Directory:
         arenas = [open_arena(rank.arena) for rank in ranks if rank.arena and not self.refusal]
+        description.refusal = self.refusal
         store = Directory(self._identity, arenas, self._settings, description)
         seed_meter(store.meter, config, min(rank.flops for rank in ranks))
         for tier in store.tiers.all:

@@ -5,11 +5,11 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
-_BYPASSED = "bypassed: "
+from kvstore.activity import BYPASSED
 
 
 def bypass_counter(reason: str) -> str:
-    return _BYPASSED + reason
+    return BYPASSED + reason
 
 
 class Stats(metrics.KVConnectorStats):  # type: ignore[misc]
@@ -51,5 +51,5 @@ class Metrics(metrics.KVConnectorPromMetrics):  # type: ignore[misc]
     def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
         labels = self.per_engine_labelvalues[engine_idx]
         for name, growth in transfer_stats_data.items():
-            counter = self._bypassed if name.startswith(_BYPASSED) else self._events
-            counter.labels(*labels, name.removeprefix(_BYPASSED)).inc(growth)
+            counter = self._bypassed if name.startswith(BYPASSED) else self._events
+            counter.labels(*labels, name.removeprefix(BYPASSED)).inc(growth)

@@ -32,6 +32,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
     disk_cache: pydantic.ByteSize | None = pydantic.Field(None, ge=0)
     machine_share: float | None = pydantic.Field(None, gt=0, le=1)
     verify_share: float = pydantic.Field(StoreSettings.verify_share, ge=0, le=1)
+    audit_log: str | None = None
     worker_pid: int = 0
     """Set by the kvmesh worker that started this server."""
 
@@ -52,6 +53,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
             disk_dir=self.disk_dir and os.path.abspath(os.path.expanduser(self.disk_dir)),
             disk_bytes=self.disk_cache and int(self.disk_cache),
             verify_share=self.verify_share,
+            audit_log=self.audit_log and os.path.abspath(os.path.expanduser(self.audit_log)),
             secret=os.environ.get(SECRET_VARIABLE, ""),
         )
 

@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kvstore.cost import attention_pairs
+from kvstore.identity import cache_mode
 from kvstore.ranks import DEVICE
-from kvstore.verifier import BYPASS_SALT, Sample
+from kvstore.verifier import Sample
 from kvstore.vllm import loop, patches
 from kvstore.vllm.holds import Hold, Holds
 from kvstore.vllm.keys import Keys
@@ -117,6 +118,9 @@ class SchedulerSide:
         if not restore.done:
             return None
         blocks = restore.prefix.blocks if restore.prefix else 0
+        if restore.prefix and sequence.progress.prefill_started is None:
+            restore.prefix.note_search(sequence.progress, self._block)
+            sequence.progress.transfer_seconds = restore.seconds
         return max(blocks - sequence.engine_blocks, 0) * self._block
 
     def admit(self, request: Any, tokens: int) -> None:
@@ -136,7 +140,9 @@ class SchedulerSide:
             return
         sequence.abandon_restore()
         self._catch_up(sequence)
-        loop.call(self._store.activity.leave, sequence.progress)
+        progress = sequence.progress
+        progress.generated, progress.ended = request.num_output_tokens, time.monotonic()
+        loop.call(self._store.activity.leave, progress)
 
     def plan_step(self, scheduled: dict[str, int]) -> Plan:
         """vLLM has not yet added the `scheduled` tokens to what it counts as computed."""
@@ -201,7 +207,7 @@ class SchedulerSide:
                 sequence.chain = found
                 sequence.engine_blocks = self._blocks_in_engine(sequence.request)
                 self._restore_if_useful(sequence)
-                if not (sequence.restore or found.identity.salt.startswith(BYPASS_SALT)):
+                if not sequence.restore and cache_mode(found.identity.salt) != "off":
                     loop.call(self._store.tiers.touch, found.reusable())
 
     def _blocks_in_engine(self, request: Any) -> int:
@@ -215,14 +221,15 @@ class SchedulerSide:
         """On a busy engine, waiting for a restore costs a step, so skip one that cannot help."""
         if sequence.chain is None or not sequence.may_load:
             return
-        held = sequence.engine_blocks
+        held, mode = sequence.engine_blocks, cache_mode(sequence.chain.identity.salt)
         sequence.progress.computed = max(sequence.progress.computed, held * self._block)
-        if held >= (sequence.request.num_tokens - 1) // self._block:
+        if mode == "off" or held >= (sequence.request.num_tokens - 1) // self._block:
             sequence.abandon_restore()
         elif not sequence.restore:
             chain = sequence.keys_up_to_date()
             # Both are only hints when read from this thread. The restore itself is exact.
-            if len(self._store.peers) or self._store.tiers.match(chain.keys) > held:
+            has_peers = mode == "shared" and len(self._store.peers)
+            if has_peers or self._store.tiers.match(chain.keys) > held:
                 sequence.restore = Restore(self._store, self._background, chain, held)
 
     async def _load(
@@ -234,9 +241,9 @@ class SchedulerSide:
         if not await restore.load(pages, start, end):
             return False
         self._store.counters["blocks_loaded"] += end - start
-        if not sequence.has_token:
-            progress.peer_tokens = max(end - max(prefix.local_blocks, start), 0) * self._block
-            progress.source, progress.transfer_seconds = prefix.source, restore.seconds
+        if progress.prefill_started is None:  # After a preemption, its usage does not change.
+            prefix.note_load(progress, start, end, self._block)
+            progress.transfer_seconds = restore.seconds
         return True
 
     def _collect_loads(self) -> list[str]:
@@ -287,7 +294,7 @@ class SchedulerSide:
         progress.computed = settled or progress.computed
         sequence.has_token = request.num_output_tokens > 0
         if ends_prefill := sequence.has_token and not answering:
-            loop.call(activity.first_token, progress, time.monotonic())
+            loop.call(self._store.first_token, progress, sequence.chain, time.monotonic())
         elif not answering:
             loop.call(activity.changed.fire)
         blocks = settled // self._block
@@ -317,7 +324,7 @@ class SchedulerSide:
         hold.until(read())
 
     def _bypass(self, sequence: Sequence, reason: str) -> None:
-        sequence.chain = None
+        sequence.chain, sequence.progress.bypass = None, reason
         sequence.abandon_restore()
         self._count(bypass_counter(reason))
         if reason not in self._logged:

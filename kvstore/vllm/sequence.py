@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvstore.activity import Progress
-from kvstore.directory import Directory, Prefix
+from kvstore.directory import Directory
 from kvstore.keys import BlockChain
+from kvstore.prefix import Prefix
 from kvstore.tasks import Background
 from kvstore.vllm import loop
 
 _ROUTERS_ID = re.compile(r"[0-9a-f]{32}")
+# With `n` above 1, vLLM puts each choice's number in front of the id.
+_LATER_CHOICE = re.compile(r"[1-9][0-9]*_")
 
 
 class Restore:
@@ -80,7 +83,11 @@ class Sequence:
         # vLLM does not read caches for a request that wants its prompt's logprobs.
         skips = getattr(request, "skip_reading_external_kv", None)
         skips = request.skip_reading_prefix_cache if skips is None else skips
-        return cls(request, Progress(name, request.num_prompt_tokens), may_load=not skips)
+        progress = Progress(name, request.num_prompt_tokens)
+        progress.repeat = bool(_LATER_CHOICE.match(request.request_id))
+        # The scheduler takes requests only between steps, and that wait is queueing too.
+        progress.arrived -= max(time.time() - request.arrival_time, 0)
+        return cls(request, progress, may_load=not skips)
 
     def settled_tokens(self) -> int:
         """The tokens whose KV is surely written and accepted.

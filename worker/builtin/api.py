@@ -127,7 +127,7 @@ class Api:
     ) -> AsyncGenerator[Delta]:
         """Every choice's deltas, in the order that they are made."""
         ready: asyncio.Queue[Delta | EngineError] = asyncio.Queue()
-        n = request.n or 1
+        n, salt = request.n or 1, request.cache_salt or ""
 
         async def choose(index: int) -> None:
             prompt = prompts[index // n]
@@ -136,7 +136,7 @@ class Api:
             text, length = TextStream(self._codec, prompt, request.stops()), 0
             try:
                 async with self._engine.generate(
-                    name, prompt, sampling, request.cache_salt or "", request.model, adapter
+                    name, prompt, sampling, salt, request.model, adapter, repeat=index % n > 0
                 ) as outputs:
                     async for token, reason, cached in outputs:
                         piece = text.add(None if reason == "stop" else token.id, bool(reason))

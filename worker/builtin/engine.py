@@ -94,6 +94,7 @@ class Engine:
         salt: str,
         model: str,
         adapter: Adapter | None = None,
+        repeat: bool = False,
     ) -> AsyncIterator[AsyncIterator[Output]]:
         """A prompt's tokens as they come. Leaving the block stops the generation."""
         sequence = _Sequence(
@@ -103,7 +104,7 @@ class Engine:
             ),
             sampling,
             Sampler(sampling, self._runner.device),
-            Progress(request, len(prompt)),
+            Progress(request, len(prompt), repeat=repeat),
             model,
             adapter,
         )
@@ -153,9 +154,9 @@ class Engine:
             blocks = prefix.blocks if await self._store.load(prefix, sequence.pages) else 0
         sequence.saved_blocks, progress.computed = blocks, blocks * BLOCK_SIZE
         if not sequence.generated:
-            progress.local_tokens = min(prefix.local_blocks, blocks) * BLOCK_SIZE
-            progress.peer_tokens = progress.computed - progress.local_tokens
-            progress.source = prefix.source
+            prefix.note_search(progress, BLOCK_SIZE)
+            prefix.note_load(progress, 0, blocks, BLOCK_SIZE)
+            progress.local_tokens = progress.computed - progress.peer_tokens
             progress.transfer_seconds = time.monotonic() - started
         self._advanced.fire()
 
@@ -223,12 +224,13 @@ class Engine:
     def _emit(self, sequence: _Sequence, token: Token) -> None:
         progress, sampling = sequence.progress, sequence.sampling
         if not sequence.generated:
-            self._store.activity.first_token(progress, time.monotonic())
+            self._store.first_token(progress, sequence.chain, time.monotonic())
             prompt = Sample(list(sequence.tokens), sequence.model, sequence.chain.identity)
             if inspection := self._store.inspect(progress, prompt, sequence.pages):
                 sequence.page_readers.append(self._background.spawn(inspection))
         sequence.tokens.append(token.id)
         sequence.chain.extend([token.id])
+        progress.generated, progress.ended = sequence.generated, time.monotonic()
         self._store.counters["tokens_generated"] += 1
         reason = None
         if token.id in self._end_tokens and not sampling.ignore_eos:

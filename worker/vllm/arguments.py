@@ -151,6 +151,7 @@ def _transfer_config(settings: WorkerSettings, port: int) -> dict[str, object]:
             "disk_cache": store.disk_bytes,
             "machine_share": store.machine_share / engines,
             "verify_share": store.verify_share,
+            "audit_log": store.audit_log,
             "worker_pid": os.getpid(),
         },
     }
