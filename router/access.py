@@ -45,13 +45,18 @@ class Access:
 
     def require_admin(self, call: web.Request, record: ControlRecord) -> None:
         self._index(record)
-        if self._settings.admin_key:
-            http.require_key(call, self._settings.admin_key, "KVMESH_ADMIN_KEY")
-        elif not self._is_open:
+        if self.require_admin_key(call):
+            return
+        if not self._is_open:
             raise ApiError(403, "With tenants, start the router with KVMESH_ADMIN_KEY to use this.")
         # A browser sends Origin across sites, and a rebound DNS name shows in Host.
-        elif "Origin" in call.headers or not is_loopback(_host(call)):
+        if "Origin" in call.headers or not is_loopback(_host(call)):
             raise ApiError(403, "Without KVMESH_ADMIN_KEY, only local programs may use this.")
+
+    def require_admin_key(self, call: web.Request) -> bool:
+        """False if this router has none."""
+        http.require_key(call, self._settings.admin_key, "KVMESH_ADMIN_KEY")
+        return bool(self._settings.admin_key)
 
     def _is_admin_key(self, key: bytes) -> bool:
         return bool(key) and hmac.compare_digest(key, self._settings.admin_key.encode())

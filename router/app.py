@@ -9,21 +9,20 @@ import aiohttp
 from aiohttp import web
 
 from kvstore import http, tls
-from kvstore.cost import Savings
 from kvstore.http import ApiError
 from kvstore.index import Index
 from kvstore.network import reachable_url
-from kvstore.stubs.kvmesh_pb2 import Report
 from kvstore.tasks import Background
 from router.access import Access
 from router.control.routes import ControlRoutes, sharing_summary
 from router.control.seat import Seat
 from router.control.state import Mirror, StateDirectory
 from router.fleet import Fleet
+from router.observe.journal import Journal
+from router.observe.routers import Routers
+from router.observe.routes import ObserveRoutes
 from router.placement import Placer
 from router.proxy import ROUTES, Proxy
-from router.records import Records
-from router.replica import Replica
 from router.settings import RouterSettings
 
 _CONNECT_SECONDS = 5
@@ -42,15 +41,25 @@ class Router:
         state: StateDirectory,
         mirror: Mirror,
         session: aiohttp.ClientSession,
+        journal: Journal,
     ) -> None:
         self.url = url
         self._index, self._access = index, Access(settings)
-        self._records, self._savings = Records(), Savings()
+        self._savings, self.routers = journal.savings, Routers(settings, url, journal, session)
         self._created = int(time.time())
-        self.fleet = Fleet(index, session, settings.secret, self._add_report)
+        self.fleet = Fleet(index, session, settings.secret, journal.on_status)
         self.seat = Seat(settings, state, mirror, url, self.fleet, session)
         self._placer = Placer(index, settings.max_held)
-        proxy = Proxy(self.fleet, self._placer, self.seat, self._access, self._records, session)
+        proxy = Proxy(self.fleet, self._placer, self.seat, self._access, journal, session)
+        observe = ObserveRoutes(
+            access=self._access,
+            seat=self.seat,
+            fleet=self.fleet,
+            placer=self._placer,
+            index=index,
+            journal=journal,
+            routers=self.routers,
+        )
         self.app = http.application()
         self.app.add_routes(
             [
@@ -61,14 +70,9 @@ class Router:
                 web.get("/health", self._health),
                 web.get("/live", self._live),
                 web.get("/admin/replicas", self._replicas),
-                web.get("/admin/requests/{id}", self._request),
+                *observe.routes(),
             ]
         )
-
-    def _add_report(self, replica: Replica, report: Report) -> None:
-        if self._records.add_report(report):
-            reused = report.local_tokens + report.peer_tokens
-            self._savings.add(replica.costs, report.prompt_tokens, reused)
 
     def _served(self, call: web.Request) -> dict[str, dict[str, object]]:
         """What this caller may see."""
@@ -128,12 +132,6 @@ class Router:
             }
         )
 
-    async def _request(self, call: web.Request) -> web.Response:
-        self._access.require_admin(call, self.seat.record)
-        if record := await self._records.get(call.match_info["id"]):
-            return http.json_response(record)
-        raise ApiError(404, "This router has no record of that request.")
-
 
 @contextlib.asynccontextmanager
 async def running_router(
@@ -141,6 +139,7 @@ async def running_router(
 ) -> AsyncIterator[Router]:
     """It follows the fleet while the block runs. The caller serves its `app` on `listener`."""
     async with contextlib.AsyncExitStack() as stack:
+        journal = stack.enter_context(contextlib.closing(Journal(settings)))
         index = Index(settings.redis_url, patience=_LOOKUP_SECONDS)
         stack.push_async_callback(index.close)
         mirror = Mirror(settings.redis_url)
@@ -156,10 +155,12 @@ async def running_router(
         )
         await stack.enter_async_context(session)
         url = reachable_url(listener, secure=bool(settings.tls))
-        router = Router(settings, url, index, state, mirror, session)
+        router = Router(settings, url, index, state, mirror, session, journal)
+        stack.push_async_callback(router.routers.close)
         stack.push_async_callback(router.fleet.close)
         await router.seat.take()
         background = Background()
         stack.push_async_callback(background.close)
         background.spawn(router.seat.run())
+        background.spawn(router.routers.run())
         yield router

@@ -13,7 +13,7 @@ import grpc
 
 from kvstore.index import Index, IndexUnavailableError
 from kvstore.rpc import ReplicaCaller, reason_of
-from kvstore.stubs.kvmesh_pb2 import Card, Description, Empty, Report
+from kvstore.stubs.kvmesh_pb2 import Card, Description, Empty, Status
 from kvstore.tasks import Background
 from router.prompts import Prompter
 from router.replica import Replica
@@ -31,10 +31,10 @@ class Fleet:
         index: Index,
         session: aiohttp.ClientSession,
         secret: str,
-        on_report: Callable[[Replica, Report], None],
+        on_status: Callable[[Replica, Status], None],
     ) -> None:
         self._index, self._session, self._secret = index, session, secret
-        self._on_report = on_report
+        self._on_status = on_status
         self._replicas: dict[str, Replica] = {}
         self._members: set[str] = set()
         self._callers: dict[str, ReplicaCaller] = {}
@@ -137,8 +137,7 @@ class Fleet:
                     self.models[description.model] = description.max_model_len
                 replica = self._replicas[card.incarnation]
                 replica.update(status)
-                for report in status.reports:
-                    self._on_report(replica, report)
+                self._on_status(replica, status)
                 checking = checking or self._background.spawn(self._keep_checking(replica))
         finally:
             stream.cancel()

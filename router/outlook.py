@@ -88,6 +88,8 @@ class Outlook:
                 self._set_aside(work)
         for work in started:
             self.sent.insert(work.keys)
+            if not work.keys:
+                self.sent.displace(work.tokens // self.block_size)
         self._recount()
         self.on_status(self, started)
 

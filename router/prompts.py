@@ -12,6 +12,7 @@ import jinja2.nodes
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvstore.identity import digest
 from kvstore.stubs.kvmesh_pb2 import Vocabulary
 from router.conversation import MEDIA, Prompt, template_variables
 
@@ -41,7 +42,9 @@ class Prompter:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = _load_tokenizer(vocabulary.tokenizer_json)
         self._special_tokens = dict(vocabulary.special_tokens)
-        environment, source = _template_environment(), vocabulary.chat_template
+        template = vocabulary.chat_template
+        self.template_version = digest("template", template)[:8].hex() if template else None
+        environment, source = _template_environment(), template
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError:
@@ -75,6 +78,13 @@ class Prompter:
             with contextlib.suppress(ValueError):  # Odd text can pass its regexes' limits.
                 return Tokens(self._tokenizer.encode(text, add_special_tokens).ids)
         return Tokens([], _estimate(text))
+
+    def decode(self, ids: list[int]) -> str:
+        """Ids that the tokeniser does not know are left out."""
+        if self._tokenizer is not None:
+            with contextlib.suppress(ValueError):
+                return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return ""
 
     def _render(self, request: Prompt) -> str:
         try:

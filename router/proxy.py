@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from typing import NamedTuple
+from typing import NamedTuple, cast, get_args
 
 import aiohttp
 import msgspec
@@ -13,13 +13,16 @@ from aiohttp import web
 from kvstore import http
 from kvstore.adapters import staged_name
 from kvstore.http import ApiError
+from kvstore.identity import CacheMode
 from router.access import Access, Caller
 from router.control.seat import Seat
 from router.fleet import Fleet
 from router.limits import Admission, decode_within_limits
+from router.observe.journal import Journal
+from router.observe.journey import Journey, Shape
+from router.observe.record import Record
 from router.outgoing import outgoing_body
-from router.placement import Placer, Query
-from router.records import Record, Records
+from router.placement import COMPUTES_NOTHING, Placer, Query
 from router.relay import Relay, Rename
 from router.replica import Replica
 
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 # Each of these either delivers the tenant's salt to the engine or computes no KV.
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 REPLICA_HEADER, REQUEST_HEADER = "x-kvmesh-replica", "x-request-id"
-ADAPTER_HEADER = "x-kvmesh-adapter"
+ADAPTER_HEADER, CACHE_HEADER = "x-kvmesh-adapter", "x-kvmesh-cache"
 _MAX_ATTEMPTS = 3
 _ROLLOUT_POLL_SECONDS = 0.1
 
@@ -52,17 +55,23 @@ class Proxy:
         placer: Placer,
         seat: Seat,
         access: Access,
-        records: Records,
+        journal: Journal,
         session: aiohttp.ClientSession,
     ) -> None:
         self._fleet, self._placer, self._seat, self._access = fleet, placer, seat, access
-        self._records, self._session = records, session
+        self._journal, self._session = journal, session
         self._admission = Admission()
 
     async def forward(self, call: web.Request) -> web.StreamResponse:
-        caller = self._access.caller(call, self._seat.record)
-        async with self._admission.body(call) as body:
-            return await self._route(call, caller, body)
+        self._journal.metrics.arrivals.labels(call.path).inc()
+        try:
+            caller = self._access.caller(call, self._seat.record)
+            async with self._admission.body(call) as body:
+                return await self._route(call, caller, body)
+        except ApiError as error:
+            if REQUEST_HEADER not in error.headers:
+                self._journal.metrics.turn_away(error.status)
+            raise
 
     async def _route(self, call: web.Request, caller: Caller, body: bytes) -> web.StreamResponse:
         started = time.monotonic()
@@ -72,25 +81,40 @@ class Proxy:
         except msgspec.ValidationError as error:
             raise ApiError(400, f"Invalid request: {error}") from None
         target = self._target(call, caller, request.model)
-        salt = self._seat.record.scope(caller.tenant).salt(request.cache_salt)
+        cache = _cache_asked_for(call) if caller.may_pin else None
+        salt = self._seat.record.scope(caller.tenant).salt(request.cache_salt, cache or "shared")
         inside = staged_name(target.adapter) if target.adapter else target.base
         record = Record(
             id=uuid.uuid4().hex,
+            time=time.time(),
             tenant=caller.tenant,
+            route=call.path,
+            stream=bool(fields.get("stream")),
+            cache=cache,
             model=request.model,
+            base_model=target.base,
             adapter=target.adapter or None,
         )
         body = outgoing_body(fields, call.path, record.id, inside, salt)
+        shape = Shape(0) if call.path == COMPUTES_NOTHING else Shape.of(fields)
         del fields
-        query = Query(record.id, caller.tenant, call.path, body, salt, target.adapter)
-        self._records.add(record)
-        with self._seat.using(target.adapter):
-            try:
-                return await self._place(call, query, target, record, started)
-            except ApiError as error:
-                record.status = error.status
-                error.headers[REQUEST_HEADER] = record.id
-                raise
+        query = Query(
+            record.id, caller.tenant, call.path, body, salt, target.adapter, cache or "shared"
+        )
+        self._journal.begin(journey := Journey(record, started, shape, target.pin is not None))
+        try:
+            with self._seat.using(target.adapter):
+                return await self._place(call, query, target, journey)
+        except ApiError as error:
+            record.status = error.status
+            record.outcome = "refused" if error.status < 500 else "failed"
+            error.headers[REQUEST_HEADER] = record.id
+            raise
+        except Exception:
+            record.status, record.outcome = 500, "failed"
+            raise
+        finally:
+            self._journal.end(journey)
 
     def _target(self, call: web.Request, caller: Caller, model: str) -> Target:
         pin = call.headers.get(REPLICA_HEADER) if caller.may_pin else None
@@ -107,9 +131,10 @@ class Proxy:
         return Target(model, "", pin)
 
     async def _place(
-        self, call: web.Request, query: Query, target: Target, record: Record, started: float
+        self, call: web.Request, query: Query, target: Target, journey: Journey
     ) -> web.StreamResponse:
         failed: set[Replica] = set()
+        record = journey.record
 
         def allowed(replica: Replica) -> bool:
             wanted = target.pin in (None, replica.id) and replica not in failed
@@ -121,22 +146,26 @@ class Proxy:
                 if not self._seat.record.rolling:
                     break
                 await asyncio.sleep(_ROLLOUT_POLL_SECONDS)
+                journey.waited += _ROLLOUT_POLL_SECONDS
                 continue
             found = await self._placer.locate(query, [r for r in serving if r.ready])
-            async with self._placer.book(query, found, allowed) as booking:
+            turn = self._placer.book(query, found, allowed, lambda: record.outcome == "ok")
+            async with turn as booking:
                 if booking is None or not allowed(booking.replica):
                     continue
-                record.book(booking, time.monotonic() - started)
+                journey.book(booking, found)
                 with self._seat.using(booking.replica.id):
-                    response = await self._try(call, query, booking.replica, record, started)
+                    response = await self._try(call, query, booking.replica, journey)
                     if response is not None:
                         return response
                 failed.add(booking.replica)
+                journey.start_again()
         raise self._no_replica(target, record)
 
     async def _try(
-        self, call: web.Request, query: Query, replica: Replica, record: Record, started: float
+        self, call: web.Request, query: Query, replica: Replica, journey: Journey
     ) -> web.StreamResponse | None:
+        record = journey.record
         headers, rename = {REQUEST_HEADER: record.id, REPLICA_HEADER: replica.id}, None
         if query.adapter:
             try:
@@ -148,7 +177,8 @@ class Proxy:
             rename = Rename.of(staged_name(query.adapter), record.model)
         url = replica.description.url + call.path
         sent = {"Content-Type": "application/json", REQUEST_HEADER: record.id}
-        relay = Relay(call, headers, rename, record, started)
+        relay = Relay(call, headers, rename, journey)
+        journey.sent = time.monotonic()
         try:
             async with (
                 self._fleet.while_alive(replica),
@@ -169,3 +199,10 @@ class Proxy:
         if target.pin is not None and target.pin not in (replica.id for replica in known):
             return ApiError(404, f"No replica is named {target.pin[:200]!r}. Ready: {ready}.")
         return ApiError(503, "No replica is ready.")
+
+
+def _cache_asked_for(call: web.Request) -> CacheMode | None:
+    mode = call.headers.get(CACHE_HEADER)
+    if mode is not None and mode not in get_args(CacheMode):
+        raise ApiError(400, f"{CACHE_HEADER} must be one of: {', '.join(get_args(CacheMode))}.")
+    return cast(CacheMode | None, mode)

@@ -10,7 +10,8 @@ from aiohttp import web
 
 from kvstore import http
 from kvstore.http import ApiError
-from router.records import Record
+from router.observe.events import has_output, outcome_of
+from router.observe.journey import Journey
 
 
 class Rename(NamedTuple):
@@ -33,11 +34,10 @@ class Relay:
         call: web.Request,
         headers: dict[str, str],
         rename: Rename | None,
-        record: Record,
-        started: float,
+        journey: Journey,
     ) -> None:
         self._call, self._headers, self._rename = call, headers, rename
-        self._record, self._started = record, started
+        self._journey, self._record = journey, journey.record
         self._stream: web.StreamResponse | None = None
 
     async def run(self, answer: aiohttp.ClientResponse) -> web.StreamResponse | None:
@@ -52,16 +52,30 @@ class Relay:
         if answer.content_type != http.EVENT_STREAM:
             whole = await answer.read()
             record.status = answer.status
+            record.outcome = "ok" if answer.ok else "refused" if answer.status < 500 else "failed"
             return web.Response(body=self._renamed(whole), status=answer.status, headers=headers)
         events = await _whole_events(answer)
         if not events or _is_server_error(events):
             return None
-        record.status, record.ttft_ms = answer.status, 1e3 * (time.monotonic() - self._started)
+        record.status = answer.status
         self._stream = stream = web.StreamResponse(headers=headers | {"Cache-Control": "no-cache"})
-        await stream.prepare(self._call)
-        while events:
-            await stream.write(self._renamed(events))
-            events = await _whole_events(answer)
+        # An error is followed by an event that ends the stream, so the last two are kept.
+        before = last = b""
+        try:
+            await stream.prepare(self._call)
+            while events and self._journey.first_output is None:
+                came, before, last = time.monotonic(), last, events
+                await stream.write(self._renamed(events))
+                if has_output(events):
+                    self._journey.first_output = came
+                events = await _whole_events(answer)
+            while events:
+                before, last = last, events
+                await stream.write(self._renamed(events))
+                events = await _whole_events(answer)
+        finally:  # A client may leave as soon as it has the last event.
+            record.outcome = outcome_of(before + last)
+        record.outcome = record.outcome or "ok"
         return stream
 
     async def broken(self) -> web.StreamResponse | None:
@@ -70,7 +84,7 @@ class Relay:
             error = ApiError(502, f"Replica {self._record.replica} failed in mid-answer.")
             with contextlib.suppress(ConnectionError):  # It was the client that left.
                 await self._stream.write(http.event(error.body))
-                self._record.status = error.status
+                self._record.status, self._record.outcome = error.status, "failed"
         return self._stream
 
     def _renamed(self, content: bytes) -> bytes:

@@ -40,6 +40,8 @@ class Replica(Outlook):
             "model": description.model,
             "device": description.device,
             "cache": description.cache,
+            "refusal": description.refusal or None,
+            "max_model_len": description.max_model_len,
             "identity": self.identity,
             "peers": status.peers,
             "prefilling": len(status.queue),

@@ -8,6 +8,7 @@ from router.control.record import Tenant
 Drain = Callable[[str | None], Awaitable[None]]
 """Stops requests to one replica, or to none, and waits for those that it has."""
 RollWeights = Callable[[str, Drain], Awaitable[None]]
+Scale = Callable[[int, Drain], Awaitable[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +24,4 @@ class RouterSettings:
     record_blocks: bool = False
     roll_weights: RollWeights | None = None
     """Given by whatever can replace the replicas."""
+    scale: Scale | None = None

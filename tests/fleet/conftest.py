@@ -54,11 +54,15 @@ def adapters(tiny_model, tmp_path_factory):
 def tenant_fleet(tiny_model, engine_flags, tmp_path_factory):
     (config := tmp_path_factory.mktemp("config") / "kvmesh.toml").write_text(TENANTS)
     with Fleet(KVMESH_ADMIN_KEY="admin-key", GLOBEX_KEYS="spare-key, globex-key") as fleet:
-        fleet.start_router("--config", config)
+        fleet.logs = logs = tmp_path_factory.mktemp("logs")
+        fleet.start_router(
+            "--config", config, "--record-blocks", "--request-log", logs / "requests"
+        )
+        flags = [*engine_flags, "--audit-log", logs / "audit"]
         for name in "ab":
             # Workers share no folder with the router or with each other.
             own = {"TMPDIR": str(tmp_path_factory.mktemp(name)), "XDG_STATE_HOME": "/nonexistent"}
-            fleet.start_worker(name, tiny_model, *engine_flags, env=fleet.environment | own)
+            fleet.start_worker(name, tiny_model, *flags, env=fleet.environment | own)
         fleet.wait_ready("ab")
         yield fleet
         fleet.wait_idle()

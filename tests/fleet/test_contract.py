@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from router.observe.record import PARTS
 from testbed.fleets import Fleet, wait_until
 
 CLOSE = {"abs": 2e-3}
@@ -42,7 +43,7 @@ def test_records_say_where_tokens_came_from(fleet, new_prompt):
     wanted = {"replica": "b", "tenant": "open", "prompt_tokens": 1026, "source": "a"}
     wanted |= {"local_tokens": 512, "peer_tokens": 512, "predicted_cached_tokens": 1024}
     assert {name: record[name] for name in wanted} == wanted
-    parts = [record[f"{part}_ms"] for part in ("routing", "queue", "transfer", "prefill")]
+    parts = [record[f"{part}_ms"] for part in PARTS]
     assert min(parts) >= 0
     assert record["ttft_ms"] == pytest.approx(sum(parts))
     assert record["predicted_ttft_ms"] > 0

@@ -1,0 +1,1 @@
+"""Records, metrics, explanations and the dashboard. Nothing here decides anything."""
