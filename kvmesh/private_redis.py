@@ -4,13 +4,11 @@ import contextlib
 import secrets
 import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from kvstore.children import child_process
+from kvstore.children import child_process, temporary_folder
 from kvstore.errors import KVMeshError
 from kvstore.network import LOOPBACK, free_port
 
@@ -34,9 +32,9 @@ def redis_program() -> str:
 @contextlib.contextmanager
 def private_redis(port: int = 0, password: str = "", settings: str = "") -> Iterator[PrivateRedis]:
     program, port, password = redis_program(), port or free_port(), password or secrets.token_hex()
-    with tempfile.TemporaryDirectory(prefix="kvmesh-redis-") as folder:
+    with temporary_folder("kvmesh-redis-") as folder:
         # In a private file, since other users can read a command line.
-        config, output = Path(folder, "redis.conf"), Path(folder, "output")
+        config, output = folder / "redis.conf", folder / "output"
         config.write_text(
             f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\n'
             f"lazyfree-lazy-expire yes\n{settings}"

@@ -1,11 +1,12 @@
 """The adapters that a replica has been sent. No file system is shared with the controller."""
 
 import asyncio
-import tempfile
+import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from kvstore.adapters import FILES, MAX_ADAPTER_BYTES, AdapterStore, staged_name
+from kvstore.children import temporary_folder
 from kvstore.engine_client import EngineClient, EngineRefusedError
 from kvstore.errors import KVMeshError
 from kvstore.stubs.kvmesh_pb2 import AdapterPart
@@ -17,7 +18,8 @@ class AdapterHost:
         """Raises KVMeshError for an adapter that does not fit. An engine with LoRA sets it."""
         self.loaded: set[str] = set()
         self._engine = engine
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: Path | None = None
+        self._closing = contextlib.ExitStack()
         self._changing = asyncio.Lock()
 
     async def put(self, parts: AsyncIterator[AdapterPart]) -> None:
@@ -50,12 +52,12 @@ class AdapterHost:
                 self._store().remove(version)
 
     def close(self) -> None:
-        if self._folder:
-            self._folder.cleanup()
+        self._closing.close()
 
     def _store(self) -> AdapterStore:
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="kvmesh-adapters-")
-        return AdapterStore(Path(self._folder.name))
+        if not self._folder:
+            self._folder = self._closing.enter_context(temporary_folder("kvmesh-adapters-"))
+        return AdapterStore(self._folder)
 
 
 async def _receive(parts: AsyncIterator[AdapterPart], folder: Path) -> str:

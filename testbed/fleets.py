@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -212,3 +213,24 @@ def processes_marked(marker):
             if marker.encode() in path.read_bytes():
                 found.append(int(path.parent.name))
     return found
+
+
+def alive(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(is_alive, processes))
+
+
+def temporary_files(processes):
+    """The kvmesh folders that these processes name or use, and the shared memory that they map."""
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            named = [process.cwd(), *process.cmdline(), *process.environ().values()]
+            named += [link.laddr for link in process.net_connections("unix")]
+            found.update(re.findall(r"/tmp/kvmesh-(?!state)\w{8}\b", " ".join(named)))
+            found.update(re.findall(r"/\S+/kvmesh-redis-\w{8}", process.cwd()))
+            found.update(m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/"))
+    return [path for path in found if os.path.exists(path)]

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from kvstore.checkpoint import locate_model
-from kvstore.children import child_process
+from kvstore.children import kept_process, socket_folder
 from kvstore.engine_client import EngineClient, EngineRefusedError
 from kvstore.errors import KVMeshError
 from kvstore.http import DRAIN_SECONDS
@@ -26,9 +26,6 @@ from worker.vllm.output import Output
 
 # -P keeps a worker.py in the current folder from hiding this package.
 SERVE = [sys.executable, "-P", "-m", "worker.vllm.command", "serve"]
-# The shell leaves a watcher in vLLM's process group, and becomes vLLM. When the worker dies, by
-# whatever signal, its end of the pipe closes and the watcher kills the whole group.
-_TIED_TO_STDIN = 'exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 8
 
@@ -93,11 +90,12 @@ def _kept_for_another(listener: socket.socket) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _running(command: list[str], variables: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
-    with child_process(
-        ["sh", "-c", _TIED_TO_STDIN, "sh", *SERVE, *command],
+    folder = socket_folder()
+    with kept_process(
+        [*SERVE, *command],
+        folder,
         _GRACE_SECONDS,
-        env=variables,
-        stdin=subprocess.PIPE,
+        env={"VLLM_RPC_BASE_PATH": str(folder)} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
@@ -107,10 +105,7 @@ def _running(command: list[str], variables: dict[str, str]) -> Iterator["subproc
 async def _watch(process: "subprocess.Popen[bytes]", output: Output) -> None:
     while process.poll() is None:
         await asyncio.sleep(_POLL_SECONDS)
-    # What is left of its group would keep the GPU, and the output open.
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
     cause = await asyncio.to_thread(output.cause)
-    if process.returncode == -signal.SIGKILL and not cause:
+    if process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL) and not cause:
         cause = "it was killed, most often for want of memory"
     raise KVMeshError(f"vLLM exited with status {process.returncode}: {cause or 'see its log'}")
