@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from redis.exceptions import RedisError
 
 from kvstore.keys import KEY_BYTES
-from kvstore.redis_client import connect
+from kvstore.redis_client import connect, fleet_key
 from kvstore.script_line import ScriptLine
 from kvstore.stubs.kvmesh_pb2 import Card
 
@@ -25,7 +25,6 @@ _WITHDRAW_SECONDS = 0.25
 _BACKGROUND_SECONDS = 2.0
 # A false match costs one refused lease, since owners compare full keys.
 _HINT_BYTES = 8
-_MEMBERS = "kvmesh:members"
 
 # Expiry follows Redis's clock, so the hosts' clocks need not agree.
 _MEMBERS_SCRIPT = f"""
@@ -76,7 +75,7 @@ class IndexUnavailableError(Exception):
 class Index:
     def __init__(self, url: str, patience: float = 0.06) -> None:
         """`patience` is the longest that a lookup keeps its caller waiting, in seconds."""
-        self._redis = connect(url)
+        self._redis, self._members_key = connect(url), fleet_key(url, "members")
         self._members = self._redis.register_script(_MEMBERS_SCRIPT)
         self._lookups = ScriptLine(self._redis.connection_pool, _LOOKUP_SCRIPT, self._lost)
         self._patience = patience
@@ -111,7 +110,7 @@ class Index:
         """The replicas whose heartbeat lives, after renewing the caller's own."""
         async with self._within(_BACKGROUND_SECONDS):
             own = [heartbeat.SerializeToString()] if heartbeat else []
-            entries = await self._members([_MEMBERS], own)
+            entries = await self._members([self._members_key], own)
         if not self.available:
             log.warning("Redis answers again")
         self.available = True
@@ -146,7 +145,7 @@ class Index:
     async def withdraw(self, card: Card) -> None:
         with contextlib.suppress(IndexUnavailableError):
             async with self._within(_WITHDRAW_SECONDS), self._redis.pipeline() as batch:
-                batch.zrem(_MEMBERS, card.SerializeToString())
+                batch.zrem(self._members_key, card.SerializeToString())
                 for tier in card.tiers:
                     batch.unlink(_set_name(card.incarnation, tier))
                 await batch.execute()

@@ -1,8 +1,9 @@
-"""A Redis client from a URL, directly or through Sentinel."""
+"""A Redis client from a URL, directly or through Sentinel, and the fleet that the URL names."""
 
 import asyncio
+import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from redis.asyncio import Redis, Sentinel
 from redis.asyncio.connection import parse_url
@@ -15,6 +16,35 @@ from kvstore.errors import KVMeshError
 _SENTINEL = "+sentinel"
 _SENTINEL_SECONDS = 0.5
 _PING_SECONDS = 5
+_FLEET = "fleet="
+
+
+def fleet_of(url: str) -> str:
+    """The `?fleet=NAME` of a URL. A Redis may also hold one fleet that has no name."""
+    names = [part for part in url.partition("?")[2].split("&") if part.startswith(_FLEET)]
+    name = unquote(names[-1].removeprefix(_FLEET)) if names else ""
+    if not re.fullmatch(r"[\w.:-]{0,128}", name, re.ASCII):
+        raise KVMeshError("The Redis URL's fleet must be up to 128 letters, digits and _.:-")
+    return name
+
+
+def with_fleet(url: str, name: str) -> str:
+    base, _, query = url.partition("?")
+    parts = [part for part in query.split("&") if part and not part.startswith(_FLEET)]
+    query = "&".join([*parts, _FLEET + name] if name else parts)
+    return f"{base}?{query}" if query else base
+
+
+def fleet_key(url: str, kind: str) -> str:
+    return f"kvmesh:{kind}:{name}" if (name := fleet_of(url)) else f"kvmesh:{kind}"
+
+
+def redis_host(url: str) -> str | None:
+    """The server's, or the first sentinel's."""
+    try:
+        return urlsplit("//" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]).hostname
+    except ValueError:
+        return None
 
 
 def connect(url: str) -> Redis:
@@ -23,6 +53,7 @@ def connect(url: str) -> Redis:
     redis-py's own timeout uses `wait_for`, which on Python 3.11 can swallow a cancellation.
     """
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": None}
+    url = with_fleet(url, "")
     try:
         if urlsplit(url).scheme.endswith(_SENTINEL):
             return _through_sentinel(url, options)

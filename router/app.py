@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 from aiohttp import web
+from google.protobuf.json_format import MessageToDict
 
 from kvstore import http, tls
 from kvstore.http import ApiError
 from kvstore.index import Index
 from kvstore.network import reachable_url
+from kvstore.redis_client import redis_host
 from kvstore.tasks import Background
 from router.access import Access
 from router.control.routes import ControlRoutes, sharing_summary
@@ -117,6 +119,10 @@ class Router:
                         "adapters": sorted(replica.status.adapters),
                         "resident_adapters": list(replica.status.resident_adapters),
                         "transports": dict(replica.status.transports),
+                        "links": [
+                            MessageToDict(link, True, preserving_proto_field_name=True)
+                            for link in replica.status.links
+                        ],
                         "slow_transport": replica.status.slow_transport or None,
                         "not_sharing": replica.status.not_sharing or None,
                     }
@@ -154,7 +160,7 @@ async def running_router(
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         await stack.enter_async_context(session)
-        url = reachable_url(listener, secure=bool(settings.tls))
+        url = reachable_url(listener, bool(settings.tls), toward=redis_host(settings.redis_url))
         router = Router(settings, url, index, state, mirror, session, journal)
         stack.push_async_callback(router.routers.close)
         stack.push_async_callback(router.fleet.close)

@@ -11,10 +11,9 @@ from redis.exceptions import RedisError
 
 from kvstore.adapters import AdapterStore
 from kvstore.errors import KVMeshError
-from kvstore.redis_client import connect
+from kvstore.redis_client import connect, fleet_key
 from router.control.record import FORMAT, ControlRecord
 
-_MIRROR_KEY = "kvmesh:control"
 MIRROR_SECONDS = 10
 _REDIS_SECONDS = 1.0
 # Writes unless a controller of an older lineage has. A value starts with its lineage.
@@ -86,12 +85,12 @@ class Mirror:
     """How other routers find the controller. It expires unless the controller renews it."""
 
     def __init__(self, redis_url: str) -> None:
-        self._redis = connect(redis_url)
+        self._redis, self._key = connect(redis_url), fleet_key(redis_url, "control")
 
     async def read(self) -> Mirrored | None:
         with contextlib.suppress(RedisError, OSError, ValueError):
             async with asyncio.timeout(_REDIS_SECONDS):
-                value = await self._redis.get(_MIRROR_KEY)
+                value = await self._redis.get(self._key)
             return msgspec.json.decode((value or b"").partition(b"\n")[2], type=Mirrored)  # type: ignore[arg-type]
         return None
 
@@ -100,7 +99,7 @@ class Mirror:
         arguments = mirrored.record.lineage, msgspec.json.encode(mirrored), MIRROR_SECONDS
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(_REDIS_SECONDS):
-                return bool(await self._redis.eval(_CLAIM, 1, _MIRROR_KEY, *arguments))
+                return bool(await self._redis.eval(_CLAIM, 1, self._key, *arguments))
         return True
 
     async def close(self) -> None:

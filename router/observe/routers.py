@@ -8,13 +8,12 @@ import aiohttp
 import msgspec
 from redis.exceptions import RedisError, ResponseError
 
-from kvstore.redis_client import connect
+from kvstore.redis_client import connect, fleet_key
 from router.observe.journal import KEPT, Journal
 from router.observe.record import Record
 from router.settings import RouterSettings
 
 OWN_ROUTE = "/admin/requests/own"
-_MEMBERS = "kvmesh:routers"
 _BEAT_SECONDS, _LIFETIME_SECONDS = 1.0, 6
 _REDIS_SECONDS = 0.25
 _ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=1, sock_read=3)
@@ -37,6 +36,7 @@ class Routers:
         self._url, self._journal, self._session = url, journal, session
         self._headers = {"Authorization": f"Bearer {settings.admin_key}"}
         self._redis = connect(settings.redis_url)
+        self._key = fleet_key(settings.redis_url, "routers")
         self._redis_answers = True
 
     async def run(self) -> None:
@@ -47,7 +47,7 @@ class Routers:
     async def close(self) -> None:
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(_REDIS_SECONDS):
-                await self._redis.zrem(_MEMBERS, self._url)
+                await self._redis.zrem(self._key, self._url)
         await self._redis.aclose()
 
     async def own(self, wanted: Wanted) -> list[Record]:
@@ -104,13 +104,13 @@ class Routers:
     async def _renew(self) -> list[bytes]:
         now, _ = await self._redis.time()
         async with self._redis.pipeline() as batch:
-            batch.zadd(_MEMBERS, {self._url: now + _LIFETIME_SECONDS})
-            batch.zremrangebyscore(_MEMBERS, "-inf", now)
-            batch.expire(_MEMBERS, _LIFETIME_SECONDS)
-            batch.zrange(_MEMBERS, 0, -1)
+            batch.zadd(self._key, {self._url: now + _LIFETIME_SECONDS})
+            batch.zremrangebyscore(self._key, "-inf", now)
+            batch.expire(self._key, _LIFETIME_SECONDS)
+            batch.zrange(self._key, 0, -1)
             try:
                 members: list[bytes] = (await batch.execute())[-1]
             except ResponseError:  # Junk has taken the name.
-                await self._redis.delete(_MEMBERS)
+                await self._redis.delete(self._key)
                 raise
         return members
