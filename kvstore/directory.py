@@ -250,6 +250,7 @@ class Directory:
             resident_adapters=self.activity.resident_adapters,
             peers=len(self.peers),
             transports=self.peers.transports(),
+            links=self.peers.links(),
             slow_transport=self.peers.slow_transport(),
             disk_read=self.disk.link.rates()[0] / self.identity.block_size if self.disk else 0,
             set_aside=self._reads.set_aside,

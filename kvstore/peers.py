@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import grpc
 
@@ -13,7 +13,7 @@ from kvstore.ranks import Ranks, span
 from kvstore.reads import Reads
 from kvstore.rpc import ReplicaCaller, reason_of
 from kvstore.sketch import excess
-from kvstore.stubs.kvmesh_pb2 import Card, Empty, Grant, Job, LeaseRequest, Region
+from kvstore.stubs.kvmesh_pb2 import Card, Empty, Grant, Job, LeaseRequest, Region, Status
 from kvstore.tasks import Background
 from kvstore.tiers import Reservation, Tiers
 
@@ -23,6 +23,7 @@ CALL_SECONDS = 1.0
 _CONNECT_SECONDS = 5.0
 # A trial read stays within both, so that it does not fill a slow link.
 _TRIAL_BYTES, _TRIAL_SECONDS = 8 << 20, 0.1
+_TRIAL_EVICTIONS = 16
 
 
 class PeerError(Exception):
@@ -42,6 +43,8 @@ class Peer(ReplicaCaller):
         self.same_machine = False
         self.transport = ""
         self.usable = False
+        self.error = ""
+        """Why the last attempt to connect failed."""
         self.disagrees = False
         """Under the same identity it computes other KV, so its blocks are never read."""
         self.connecting: asyncio.Task[None] | None = None
@@ -83,6 +86,18 @@ class Peers:
     def transports(self) -> Counter[str]:
         return Counter(peer.transport for peer in self.usable())
 
+    def links(self) -> Iterator[Status.Link]:
+        block_bytes = sum(self._ranks.part_bytes)
+        for peer in list(self._peers.values()):
+            per_block, *_, overhead = peer.link.rates()
+            yield Status.Link(
+                replica=peer.card.replica,
+                transport=peer.transport,
+                bytes_per_second=block_bytes / per_block if per_block else 0,
+                overhead=overhead,
+                error="" if peer.usable else peer.error or "it is not connected yet",
+            )
+
     def slow_transport(self) -> str:
         for peer in self.usable():
             if peer.transport == TCP and (peer.same_machine or self._has_rdma):
@@ -121,11 +136,11 @@ class Peers:
                 await self._attach(peer)
             async with self._trial_turn:
                 await self._time_link(peer)
-            peer.usable = True
+            peer.usable, peer.error = True, ""
         except (grpc.aio.AioRpcError, PeerError) as error:
-            peer.usable = False
+            peer.usable, peer.error = False, reason_of(error)
             if first:
-                log.warning("Cannot read from %s: %s", peer.card.replica, reason_of(error))
+                log.warning("Cannot read from %s: %s", peer.card.replica, peer.error)
 
     async def _attach(self, peer: Peer) -> None:
         own = self._ranks.arenas
@@ -143,8 +158,10 @@ class Peers:
         """Time reads of whatever the first slots of each tier hold. The bytes are thrown away."""
         tier, link = self._tiers.memory[0], Link(len(peer.regions))
         wanted = _TRIAL_BYTES // self._ranks.part_bytes[0] + 1
-        # It leaves room for requests, and evicts no more than the one slot that it must have.
-        slots = max(min(wanted, tier.pool.counts().free // 16), 1)
+        # It leaves room for requests. A full tier gives up a few blocks, since reads of one block
+        # alone cannot tell a link's speed from its latency.
+        least = min(_TRIAL_EVICTIONS, tier.pool.capacity // 8)
+        slots = max(min(wanted, max(tier.pool.counts().free // 16, least)), 1)
         async with self._tiers.scratch(tier, slots) as target:
             if not len(target.slots):
                 if peer.usable:

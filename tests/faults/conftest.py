@@ -1,3 +1,4 @@
+import pprint
 import uuid
 
 import pytest
@@ -28,6 +29,10 @@ def wait_sharing(traffic):
             traffic.ask(fleet, owner, **salted)
             return traffic.ask(fleet, reader, **salted).record["peer_tokens"] == 512
 
-        wait_until(shares, seconds)
+        try:
+            wait_until(shares, seconds)
+        except TimeoutError as error:
+            error.add_note(pprint.pformat(fleet.replicas().get(reader)))
+            raise
 
     return wait
