@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvmesh.client import show
-from kvmesh.options import state_home
+from kvmesh.options import OPTIONS, parse, state_home
 from kvmesh.tables import table
 from kvstore.adapters import AdapterStore, locate_adapter
 from kvstore.errors import KVMeshError
@@ -83,6 +83,17 @@ def update_weights(settings: Namespace) -> None:
 
     print("Replacing the replicas one by one; the fleet's log shows progress.", file=sys.stderr)
     show(settings, "/admin/weights", {"source": _for_the_router(settings.source)}, as_text)
+
+
+def scale(settings: Namespace) -> None:
+    def as_text(answer: dict[str, Any]) -> str:
+        return (
+            f"The fleet has {answer['replicas']} replica(s). "
+            "After a restart, `kvmesh serve` runs the --replicas that it is given."
+        )
+
+    body = {"replicas": parse(OPTIONS["replicas"], "N", settings.count)}
+    show(settings, "/admin/scale", body, as_text)
 
 
 def add_key(settings: Namespace) -> None:

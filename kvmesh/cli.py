@@ -18,6 +18,7 @@ _ROUTER_FLAGS = [
     "host",
     "port",
     "redis",
+    "fleet",
     "state_dir",
     "max_held",
     "request_log",
@@ -25,6 +26,7 @@ _ROUTER_FLAGS = [
     "tls_cert",
     "tls_key",
 ]
+_WORKER_FLAGS = ["redis", "fleet", "replica_id", "host", "engine_port", "grpc_port", "gpu_share"]
 _ENGINE_FLAGS = [
     "engine",
     "served_model_name",
@@ -75,14 +77,14 @@ def _add_fleet_commands(commands: Any) -> None:
         "serve",
         "commands:serve",
         "run replicas and a router on Ray until interrupted",
-        ["replicas", *_ROUTER_FLAGS, *_ENGINE_FLAGS],
+        ["replicas", "ray", "gpu_share", *_ROUTER_FLAGS, *_ENGINE_FLAGS],
     )
     worker = _command(
         commands,
         "worker",
         "commands:worker",
         "run one replica as a plain process",
-        ["redis", "replica_id", "host", "engine_port", "grpc_port", "gpu_share", *_ENGINE_FLAGS],
+        [*_WORKER_FLAGS, *_ENGINE_FLAGS],
     )
     for takes_model in (serve, worker):
         takes_model.add_argument("model", metavar="MODEL", help=_SOURCE)
@@ -90,11 +92,22 @@ def _add_fleet_commands(commands: Any) -> None:
     _command(
         commands, "router", "commands:router", "run a router as a plain process", _ROUTER_FLAGS
     )
+    node = _command(
+        commands,
+        "node",
+        "commands:node",
+        "run a node of a Ray cluster",
+        ["ray", "host", "ray_port"],
+    )
+    node.add_argument("--head", action="store_true", help="start a cluster, with this as its head")
+    node.epilog = "Arguments after -- go to `ray start`."
 
 
 def _add_admin_commands(commands: Any) -> None:
-    def admin(under: Any, name: str, run: str, help: str) -> argparse.ArgumentParser:
-        added = _command(under, name, run, help, ["url"])
+    def admin(
+        under: Any, name: str, run: str, help: str, flags: Sequence[str] = ()
+    ) -> argparse.ArgumentParser:
+        added = _command(under, name, run, help, ["url", *flags])
         added.add_argument("--json", action="store_true", help="print JSON")
         return added
 
@@ -102,6 +115,17 @@ def _add_admin_commands(commands: Any) -> None:
         return commands.add_parser(name, help=help).add_subparsers(required=True, metavar="ACTION")
 
     admin(commands, "status", "status:status", "show a fleet's replicas")
+    scale = admin(commands, "scale", "admin:scale", "add replicas, or drain and remove some")
+    scale.add_argument("count", metavar="N", help="how many there are to be")
+    doctor = admin(
+        commands,
+        "doctor",
+        "doctor.command:doctor",
+        "find what makes sharing slow or impossible, in a fleet or else on this machine",
+        ["redis", "replicas", "host_cache"],
+    )
+    doctor.add_argument("model", metavar="MODEL", nargs="?", help="check that this one can share")
+    doctor.add_argument("--machine", action="store_true", help="check this machine, not a fleet")
     admin(commands, "verify", "admin:verify", "check cached KV by recomputing it")
     explain = admin(commands, "explain", "explain:explain", "say what is cached for a request")
     explain.add_argument("request", metavar="REQUEST.json", help="an OpenAI request")

@@ -10,18 +10,19 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from kvmesh.cluster.driver import ray_cluster
+from kvmesh.cluster.naming import own_fleet
+from kvmesh.cluster.replicas import Replicas, model_for_nodes
 from kvmesh.parts import router_listener, router_settings, worker_settings
-from kvmesh.private_ray import private_ray
 from kvmesh.private_redis import private_redis
 from kvmesh.process import with_progress
-from kvmesh.replicas import Replicas
 from kvstore import http
-from kvstore.checkpoint import locate_model
 from kvstore.errors import KVMeshError
 from kvstore.network import LOOPBACK
 from kvstore.redis_client import answers
 from router.app import Router, running_router
 from router.control.state import MIRROR_SECONDS
+from worker.replica import resolve_engine
 
 log = logging.getLogger(__name__)
 
@@ -33,21 +34,28 @@ async def running_fleet(settings: Namespace) -> AsyncIterator[str]:
     settings.cluster_secret = settings.cluster_secret or secrets.token_hex()
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(router_listener(settings))
-        if not settings.redis:
+        if has_own_redis := not settings.redis:
             settings.redis = stack.enter_context(private_redis()).url
         elif not await answers(settings.redis):
             raise KVMeshError(
                 "Redis does not answer at the --redis URL: check it, or leave it out."
             )
-        settings.host = LOOPBACK  # Only the router faces clients.
-        template = worker_settings(settings, "replica")
-        routing = router_settings(settings, template.served_name)
-        template = dataclasses.replace(template, model=str(locate_model(settings.model)))
-        log.info("Starting Ray")
-        ray = stack.enter_context(private_ray())
-        replicas = Replicas(ray, template, settings.replicas, lambda: router.fleet.replicas())
+        settings.host = LOOPBACK  # Only the router faces clients. Replicas get their nodes' hosts.
+        routing = router_settings(settings, settings.served_model_name or settings.model)
+        if not has_own_redis:
+            settings.redis = await stack.enter_async_context(
+                own_fleet(routing.redis_url, routing.state_dir)
+            )
+            routing = dataclasses.replace(routing, redis_url=settings.redis)
+        if not settings.ray:  # Otherwise each node has its own engines.
+            resolve_engine(settings.engine, settings.engine_arguments)
+        model = model_for_nodes(settings.model, on_this_machine=not settings.ray)
+        template = dataclasses.replace(worker_settings(settings, "replica"), model=model)
+        log.info("Joining Ray" if settings.ray else "Starting Ray")
+        cluster = await stack.enter_async_context(ray_cluster(settings.ray))
+        replicas = Replicas(cluster, template, settings.replicas, lambda: router.fleet.replicas())
         stack.push_async_callback(replicas.stop)
-        routing = dataclasses.replace(routing, roll_weights=replicas.roll)
+        routing = dataclasses.replace(routing, roll_weights=replicas.roll, scale=replicas.scale)
         router = await stack.enter_async_context(running_router(routing, listener))
         await _take_control(router, routing.state_dir)
         await with_progress(
@@ -65,7 +73,7 @@ async def _take_control(router: Router, state_dir: Path) -> None:
     while not router.seat.controller:
         if time.monotonic() > deadline:
             raise KVMeshError(
-                f"Another fleet uses this Redis or {state_dir}: give this one its own --redis "
+                f"Another fleet uses this Redis or {state_dir}: give this one its own --fleet "
                 "and --state-dir, or join that one with `kvmesh worker`."
             )
         await asyncio.sleep(0.1)

@@ -73,7 +73,7 @@ OPTIONS = {
         "auto",
         one_of("auto", "vllm", "transformers"),
     ),
-    "host": Option("the address to listen on", "127.0.0.1"),
+    "host": Option("the address to listen on; auto finds one that other hosts reach", "127.0.0.1"),
     "port": Option("the router's HTTP port; 0 takes a free one", 8000, _PORT),
     "engine_port": Option("the engine's HTTP port; 0 takes a free one", 0, _PORT),
     "grpc_port": Option("the port for peers and routers; 0 takes a free one", 0, _PORT),
@@ -84,6 +84,9 @@ OPTIONS = {
     "enable_lora": Option("let LoRA adapters be loaded", False, switch),
     "max_lora_rank": Option("the highest rank that an adapter may have", 64, whole_number(1, 512)),
     "redis": Option("the Redis URL; `serve` starts a private server without one"),
+    "ray": Option("the HOST:PORT of a Ray cluster's head; `serve` starts a private one without"),
+    "ray_port": Option("the port of a head that this starts", 6380, _PORT),
+    "fleet": Option("the fleet's name, where several share a Redis", None, name),
     "replica_id": Option("this replica's name; the host's name and the pid by default", None, name),
     "dtype": Option(
         "auto is float32 on a CPU and the model's own on a GPU",
@@ -96,7 +99,7 @@ OPTIONS = {
     "disk_dir": Option("a folder for the disk tier; replicas may share it"),
     "disk_cache": Option("each replica's disk tier, such as 100GiB", None, size),
     "threads": Option("compute threads for each replica", None, whole_number(1, 4096)),
-    "gpu_share": Option("the part of its GPU's memory that this replica may use", 1.0, share),
+    "gpu_share": Option("the part of its GPU's memory that a replica may use", 1.0, share),
     "verify_share": Option("the part of prefill work that checking hits may add", 0.01, share),
     "state_dir": Option(
         "where keys, epochs and adapters are kept; under ~/.local/state/kvmesh by default"
@@ -113,6 +116,7 @@ OPTIONS = {
     "tls_key": Option("its PEM key"),
     "url": Option("the router's address", "http://127.0.0.1:8000"),
     "admin_key": Option("the bearer key for /admin", "", secret=True),
+    "api_key": Option("a tenant's key, for `experiment` to send as that tenant", "", secret=True),
     "cluster_secret": Option("guards workers' gRPC and HTTP ports", "", secret=True),
 }
 
@@ -133,10 +137,10 @@ def add_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
 
 
 def resolve(flags: argparse.Namespace) -> argparse.Namespace:
-    """`flags`, with every setting filled in and parsed."""
+    """`flags`, with every setting filled in and parsed. `given` names those not defaulted."""
     path = flags.config or os.environ.get("KVMESH_CONFIG")
     file = _read_file(Path(path)) if path else {}
-    settings = argparse.Namespace(**vars(flags), tenants=file.get("tenants", {}))
+    settings = argparse.Namespace(**vars(flags), tenants=file.get("tenants", {}), given=set())
     for key, option in OPTIONS.items():
         variable = f"KVMESH_{key.upper()}"
         sources = [
@@ -145,11 +149,12 @@ def resolve(flags: argparse.Namespace) -> argparse.Namespace:
             (f"{key} in {path}", file.get(key)),
         ]
         given = [(source, value) for source, value in sources if value is not None]
-        setattr(settings, key, _parse(option, *given[0]) if given else option.default)
+        setattr(settings, key, parse(option, *given[0]) if given else option.default)
+        settings.given.update([key] if given else ())
     return settings
 
 
-def _parse(option: Option, source: str, value: object) -> Any:
+def parse(option: Option, source: str, value: object) -> Any:
     if isinstance(value, list | dict):
         raise KVMeshError(f"{source} must be a single value.")
     try:

@@ -9,12 +9,25 @@ from kvmesh.options import state_home
 from kvmesh.tenants import read_tenants
 from kvstore.checkpoint import model_id
 from kvstore.errors import KVMeshError
-from kvstore.network import is_loopback, listen
+from kvstore.network import ANY_HOST, is_loopback, listen, own_address
+from kvstore.redis_client import redis_host, with_fleet
 from kvstore.settings import StoreSettings
 from kvstore.tls import server_context
 from router.settings import RouterSettings
-from worker.replica import resolve_engine
 from worker.settings import WorkerSettings
+
+
+def redis_url(settings: Namespace) -> str:
+    """With the fleet's name in it, which is how the name reaches every part."""
+    return str(with_fleet(settings.redis, settings.fleet) if settings.fleet else settings.redis)
+
+
+def own_host(settings: Namespace) -> str:
+    """The one address that a part listens on and tells the others."""
+    if settings.host not in ANY_HOST:
+        return str(settings.host)
+    family = socket.AF_INET6 if settings.host == "::" else socket.AF_UNSPEC
+    return own_address(redis_host(settings.redis or ""), family)
 
 
 def router_listener(settings: Namespace) -> socket.socket:
@@ -25,14 +38,14 @@ def router_listener(settings: Namespace) -> socket.socket:
         )
     if not (is_loopback(settings.host) or settings.cluster_secret):
         raise KVMeshError(f"To listen on {settings.host}, set the workers' KVMESH_CLUSTER_SECRET.")
-    return listen(settings.host, settings.port)
+    return listen(own_host(settings) if settings.host == "auto" else settings.host, settings.port)
 
 
 def router_settings(settings: Namespace, model: str = "router") -> RouterSettings:
     """By default each model and port has its own state, so fleets on one host keep apart."""
     default = state_home() / f"{quote(model_id(model), safe='')[-200:]}-{settings.port}"
     return RouterSettings(
-        redis_url=settings.redis,
+        redis_url=redis_url(settings),
         state_dir=Path(settings.state_dir or default).expanduser().absolute(),
         secret=settings.cluster_secret,
         admin_key=settings.admin_key,
@@ -49,7 +62,7 @@ def worker_settings(settings: Namespace, replica: str) -> WorkerSettings:
         model=settings.model,
         served_name=settings.served_model_name or settings.model,
         port=settings.engine_port,
-        engine=resolve_engine(settings.engine, settings.engine_arguments),
+        engine=settings.engine,
         engine_arguments=settings.engine_arguments,
         enable_lora=settings.enable_lora,
         max_lora_rank=settings.max_lora_rank,
@@ -58,10 +71,10 @@ def worker_settings(settings: Namespace, replica: str) -> WorkerSettings:
         threads=settings.threads,
         gpu_share=settings.gpu_share,
         store=StoreSettings(
-            redis_url=settings.redis,
+            redis_url=redis_url(settings),
             replica=replica,
             cache=settings.cache,
-            host=settings.host,
+            host=own_host(settings),
             grpc_port=settings.grpc_port,
             secret=settings.cluster_secret,
             host_bytes=settings.host_cache,

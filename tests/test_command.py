@@ -5,8 +5,8 @@ import pytest
 
 from kvmesh import options
 from kvmesh.cli import parser
-from kvmesh.replicas import replica_resources
 from kvstore.errors import KVMeshError
+from kvstore.network import free_port
 from testbed.fleets import run_kvmesh
 from testbed.models import save_random_model
 
@@ -76,15 +76,16 @@ def test_a_bad_setting_is_named(tmp_path):
         resolve("--replicas", 0)
 
 
-@pytest.mark.parametrize(
-    ("replicas", "cpus", "gpus", "share"),
-    [(2, 2, 0, (1, 0)), (3, 2, 0, (0.6666, 0)), (2, 16, 4, (8, 1)), (3, 16, 2, (5, 0.5))],
-)
-def test_replicas_split_the_cores_and_gpus(replicas, cpus, gpus, share):
-    assert replica_resources(replicas, cpus, gpus) == share
+def test_a_ray_that_cannot_be_joined_says_what_to_do():
+    assert "HOST:PORT" in one_line("node", "--ray", "ray://head:10001")
+    assert "No Ray head listens" in one_line("node", "--ray", f"127.0.0.1:{free_port()}")
+    assert "--head" in one_line("node")
 
 
-def test_a_parallel_replica_gets_a_whole_gpu_for_each_rank():
-    assert replica_resources(2, 16, 4, ranks=2) == (8, 2)
-    with pytest.raises(KVMeshError, match="need more than the 4 here"):
-        replica_resources(3, 16, 4, ranks=2)
+def test_a_ray_head_needs_a_token(tmp_path):
+    nothing = {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": "", "RAY_AUTH_TOKEN_PATH": ""}
+    assert "Set RAY_AUTH_TOKEN" in one_line("node", "--head", **nothing)
+
+
+def test_scale_wants_a_count():
+    assert "N must be a whole number from 1" in one_line("scale", "none")

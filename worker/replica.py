@@ -2,13 +2,19 @@
 
 import contextlib
 import importlib.util
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple
 
 from kvstore.errors import KVMeshError
 from kvstore.network import listen, url_of
 from worker.settings import WorkerSettings
 from worker.vllm.arguments import ranks_in
 from worker.vllm.replica import vllm_replica
+
+
+class Serving(NamedTuple):
+    url: str
+    set_threads: Callable[[int], object]
 
 
 def resolve_engine(engine: str, engine_arguments: Sequence[str]) -> str:
@@ -22,19 +28,20 @@ def resolve_engine(engine: str, engine_arguments: Sequence[str]) -> str:
 
 
 def gpus_needed(settings: WorkerSettings) -> int:
-    return ranks_in(settings.engine_arguments) if settings.engine == "vllm" else 1
+    return ranks_in(settings.engine_arguments)
 
 
 @contextlib.asynccontextmanager
-async def replica(settings: WorkerSettings) -> AsyncIterator[str]:
-    """Serves at the URL given while the block runs."""
-    with listen(settings.store.host, settings.port) as listener:
+async def replica(settings: WorkerSettings) -> AsyncIterator[Serving]:
+    """Serves while the block runs."""
+    engine = resolve_engine(settings.engine, settings.engine_arguments)
+    with listen(settings.store.host, settings.port, "--engine-port") as listener:
         url = url_of(listener)
-        if settings.engine == "vllm":
-            engine = vllm_replica(settings, listener)
+        if engine == "vllm":
+            async with vllm_replica(settings, listener):
+                yield Serving(url, lambda threads: None)  # vLLM's are fixed at its start.
         else:
             from worker.builtin.replica import builtin_replica  # Takes seconds, so after the port.
 
-            engine = builtin_replica(settings, listener)
-        async with engine:
-            yield url
+            async with builtin_replica(settings, listener) as set_threads:
+                yield Serving(url, set_threads)

@@ -55,7 +55,7 @@ class ControlRecord(msgspec.Struct, kw_only=True):
     """Reasons by replica id."""
     rolling: bool = False
     draining: str | None = None
-    """The replica that is being replaced."""
+    """The replica that is being replaced or removed."""
 
     @property
     def revision(self) -> str:

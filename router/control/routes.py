@@ -1,8 +1,9 @@
 """The admin routes that read or change the control record. A follower passes them on."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any
 
 import aiohttp
@@ -60,6 +61,10 @@ class Weights(msgspec.Struct, forbid_unknown_fields=True):
     source: Source
 
 
+class Size(msgspec.Struct, forbid_unknown_fields=True):
+    replicas: Annotated[int, msgspec.Meta(ge=1, le=4096)]
+
+
 class ControlRoutes:
     def __init__(
         self,
@@ -83,6 +88,7 @@ class ControlRoutes:
             "/admin/keys": self._add_key,
             "/admin/keys/revoke": self._revoke_key,
             "/admin/weights": self._update_weights,
+            "/admin/scale": self._scale,
             "/admin/verify": self._verify,
             FOLLOW_ROUTE: self._follow,
             DELIVER_ROUTE: self._deliver,
@@ -204,17 +210,30 @@ class ControlRoutes:
         source = http.decode(body, Weights).source
         if not self._settings.roll_weights:
             raise ApiError(409, "Only `kvmesh serve` replaces replicas: restart these one by one.")
-        if self._rollout.locked():
-            raise ApiError(409, "Another weight update is under way.")
-        async with self._rollout:
+        async with self._changing_replicas(controller):
             async with controller.change() as record:
                 record.rolling = True
+            await self._settings.roll_weights(source, controller.drain)
+        return {"weights": {r.id: r.identity.weights for r in self._fleet.replicas() if r.ready}}
+
+    async def _scale(self, controller: Controller, body: bytes) -> object:
+        count = http.decode(body, Size).replicas
+        if not self._settings.scale:
+            raise ApiError(409, "Only `kvmesh serve` scales: start or stop workers yourself.")
+        async with self._changing_replicas(controller):
+            await self._settings.scale(count, controller.drain)
+        return {"replicas": count}
+
+    @contextlib.asynccontextmanager
+    async def _changing_replicas(self, controller: Controller) -> AsyncIterator[None]:
+        if self._rollout.locked():
+            raise ApiError(409, "Another weight update or scaling is under way.")
+        async with self._rollout:
             try:
-                await self._settings.roll_weights(source, controller.drain)
+                yield
             finally:
                 async with controller.change() as record:
                     record.rolling, record.draining = False, None
-        return {"weights": {r.id: r.identity.weights for r in self._fleet.replicas() if r.ready}}
 
     async def _verify(self, controller: Controller, body: bytes) -> object:
         return await audit(controller, self._seat, self._fleet, self._session)

@@ -2,15 +2,12 @@
 
 import ipaddress
 import json
-import os
-import signal
 
 import openai
-import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from testbed.fleets import Fleet, run_kvmesh, wait_until
+from testbed.fleets import Fleet, alive, run_kvmesh
 from testbed.models import REAL_MODEL, Reference
 
 QUESTION = [{"role": "user", "content": "Explain how rainbows form."}]
@@ -27,7 +24,7 @@ def fleet(tmp_path_factory):
         started = fleet.process_tree("serve")
         fleet.processes["serve"].terminate()
         assert fleet.processes["serve"].wait(60) == 0
-        assert [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+        assert alive(started) == []
 
 
 @pytest.fixture
@@ -152,11 +149,3 @@ def test_everything_listens_on_loopback_only(fleet):
     ]
     assert len(listening) > 6
     assert [entry for entry in listening if not entry[1].is_loopback] == []
-
-
-def test_ray_restarts_a_killed_replica(fleet):
-    old = fleet.replicas()["replica-1"]
-    os.kill(old["pid"], signal.SIGKILL)
-    assert fleet.complete("Hello", max_tokens=1).record["replica"] == "replica-0"
-    wait_until(lambda: fleet.replicas().get("replica-1", old)["pid"] != old["pid"], 120)
-    fleet.wait_ready(["replica-0", "replica-1"])

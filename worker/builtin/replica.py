@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -38,8 +38,10 @@ _CPU_PAGES_SHARE = 0.2
 
 
 @contextlib.asynccontextmanager
-async def builtin_replica(settings: WorkerSettings, listener: socket.socket) -> AsyncIterator[None]:
-    """Serves while the block runs."""
+async def builtin_replica(
+    settings: WorkerSettings, listener: socket.socket
+) -> AsyncIterator[Callable[[int], object]]:
+    """Serves while the block runs. Gives a function that changes its number of threads."""
     if settings.threads:
         torch.set_num_threads(settings.threads)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -90,7 +92,7 @@ async def builtin_replica(settings: WorkerSettings, listener: socket.socket) -> 
         gc.freeze()  # A full collection of torch's and transformers' objects would stall a request.
         await store.start()
         await store.joined.wait()
-        yield
+        yield lambda threads: compute.submit(torch.set_num_threads, threads)
 
 
 def _budget(settings: WorkerSettings, device: torch.device) -> tuple[int, int]:

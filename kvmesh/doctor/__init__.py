@@ -1,0 +1,1 @@
+"""`kvmesh doctor`: what makes sharing slow or impossible, and what to do about it."""
