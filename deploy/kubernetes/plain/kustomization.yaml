@@ -1,0 +1,2 @@
+# Workers as pods of their own, with no Ray.
+resources: [../base, workers.yaml]
