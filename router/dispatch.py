@@ -12,7 +12,7 @@ from typing import Generic, cast
 from kvstore.cost import Service
 from router.outlook import Outlook, Work
 from router.policy import Policy, Prediction, R
-from router.queue import FairQueue
+from router.queue import AGEING, FairQueue
 from router.ticket import Ticket, share_block, shared_blocks
 
 _HELD_PER_REPLICA = 256
@@ -25,6 +25,8 @@ _BATCH_OVERHEADS = 4
 _GATHER_SHARE = 0.01
 # Replicas weighed in one round, which bounds its time whatever the queue's length.
 _ROUND_BUDGET = 2048
+# Beside other routers, a request gives way for this many seconds, times the root of its work.
+_GIVE_WAY = 0.02
 _RETRY_SECONDS = 0.1
 _TICK_SECONDS = 1e-4
 
@@ -151,7 +153,18 @@ class Dispatcher(Generic[R]):
         room = max(_BATCH_OVERHEADS * replica.costs.overhead - service.prefill, 0.0)
         gather = _GATHER_SHARE * ticket.seconds * min(self.policy.crowd.value, 1.0)
         gathering = ticket.arrived + gather - now if gather > _TICK_SECONDS else 0.0
-        return max(prediction.wait - _LEAD_SECONDS - service.fetch - room, gathering)
+        early = prediction.wait - _LEAD_SECONDS - service.fetch - room
+        if early > 0:
+            ticket.turn = None
+        elif replica.has_other_routers(now):
+            # All see a replica come free at once. The shortest request goes first, and the
+            # others see it in a status before they are due.
+            if not ticket.turn or ticket.turn[0] is not replica:
+                work = max(service.prefill - AGEING * (now - ticket.arrived), 0.0)
+                pause = _GIVE_WAY * math.sqrt(work) * min(self.policy.crowd.value, 1.0)
+                ticket.turn = replica, now + pause
+            early = ticket.turn[1] - now
+        return max(early, gathering)
 
     def _follows(
         self, ticket: Ticket[R], chosen: R, service: Service, prediction: Prediction, now: float

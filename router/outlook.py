@@ -14,6 +14,7 @@ _UNSEEN_SECONDS = 0.5
 # A short answer can overtake the report of its first token by about this much.
 _REPORT_SECONDS = 0.05
 _MAX_UNCONFIRMED = 64
+_OTHERS_SECONDS = 30.0
 _COSTS = [field.name for field in fields(CostModel)]
 
 
@@ -50,6 +51,7 @@ class Outlook:
         self.namespace, self.block_size = namespace, block_size
         self.shortest_first, self.step_tokens = shortest_first, step_tokens
         self.ready = False
+        self._others_until = -math.inf
         self.prefilling: dict[str, Work] = {}
         self._unconfirmed: dict[str, Work] = {}
         """No longer load. Only a report tells held requests that it was computed, not refused."""
@@ -77,6 +79,7 @@ class Outlook:
             if work := self.prefilling.pop(name, None) or self._unconfirmed.pop(name, None):
                 started.append(work)
             else:
+                self._others_until = now + _OTHERS_SECONDS
                 self.sent.displace(report.prompt_tokens // self.block_size)
         queue = status.queue
         self._left = {request: queue[request] for request in queue}
@@ -112,6 +115,9 @@ class Outlook:
         if work.id in self._unconfirmed:
             return now < work.answered_at + _REPORT_SECONDS
         return self.ready and work.id in self.prefilling
+
+    def has_other_routers(self, now: float) -> bool:
+        return now < self._others_until
 
     def backlog(self, now: float) -> float:
         """Seconds of prefill to do. Unreported work never shrinks, so a stuck replica fills up."""

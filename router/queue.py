@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 # A second of waiting counts as this much less work, so a long request is not passed for ever.
-_AGEING = 0.25
+AGEING = 0.25
 
 
 class Held(Protocol):
@@ -88,4 +88,4 @@ class FairQueue(Generic[T]):
 
 
 def _rank(request: Held) -> float:
-    return request.seconds + _AGEING * request.arrived
+    return request.seconds + AGEING * request.arrived

@@ -50,6 +50,8 @@ class Ticket(Generic[R]):
     seconds: float = 0.0
     """Its work on the replica that has the most of it."""
     longest_fetch: float = 0.0
+    turn: tuple[R, float] | None = None
+    """The replica that is free for it, and until when it gives way to other routers."""
     leader: tuple[R, Work] | None = None
     """A request that is computing this one's prefix, or has."""
 
