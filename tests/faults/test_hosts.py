@@ -1,19 +1,26 @@
-"""Two hosts with different uptimes, in network namespaces that the test makes, are partitioned."""
+"""Two hosts with different clocks, in network namespaces that the test makes, are partitioned."""
 
 import os
-import shutil
 import signal
 import subprocess
-import sys
+import time
+from pathlib import Path
 
 import pytest
 
 from kvmesh.private_redis import private_redis
 from kvstore.children import child_process
+from testbed.faults import with_faults
 from testbed.fleets import Fleet, wait_until
+from testbed.namespaces import isolated
 
 HERE, THERE = "192.0.2.1", "192.0.2.2"
-ISOLATED = "KVMESH_TEST_IN_NAMESPACE"
+# A process cannot have a wall clock of its own. gRPC's Python must agree with its core's.
+A_DAY_BEHIND = """
+import sys, time
+_time = time.time
+time.time = lambda: _time() - 86400 * ("grpc" not in sys._getframe(1).f_code.co_filename)
+"""
 A_DAY_AHEAD = ["unshare", "-T", "--monotonic", "86400", "--fork", "--kill-child"]
 # UCX finds network devices in /sys, which shows the namespace that mounted it.
 OWN_SYS = ["unshare", "-m", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "-"]
@@ -23,21 +30,10 @@ def run(*command):
     subprocess.run([part for words in command for part in words.split()], check=True)
 
 
-def test_a_partition_between_hosts_whose_clocks_differ(request):
-    if ISOLATED in os.environ:
-        return partition(
-            *map(
-                request.getfixturevalue,
-                ("tiny_model", "flags", "traffic", "wait_sharing"),
-            )
-        )
-    if not shutil.which("ip") or subprocess.run(["unshare", "-rnT", *OWN_SYS, "true"]).returncode:
-        pytest.skip("needs iproute2, and network and time namespaces")
-    again = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", request.node.nodeid]
-    assert subprocess.run(again, env=os.environ | {ISOLATED: "1"}).returncode == 0
-
-
-def partition(tiny_model, flags, traffic, wait_sharing):
+@isolated
+def test_a_partition_between_hosts_whose_clocks_differ(
+    tiny_model, flags, traffic, wait_sharing, tmp_path
+):
     with Fleet(UCX_TLS="tcp", KVMESH_CLUSTER_SECRET="secret", HF_HUB_OFFLINE="1") as fleet:
         holder = fleet.enter_context(child_process(["unshare", "-n", "sleep", "infinity"]))
         wait_until(
@@ -59,8 +55,12 @@ def partition(tiny_model, flags, traffic, wait_sharing):
             "--host",
             THERE,
             prefix=[*there.split(), *OWN_SYS, *A_DAY_AHEAD],
+            env=with_faults(fleet.environment, tmp_path / "site", A_DAY_BEHIND),
         )
         fleet.wait_ready("ab")
+        body = {"model": "tiny", "prompt": "hi", "max_tokens": 1}
+        created = fleet.call("/v1/completions", body, {"x-kvmesh-replica": "b"}).body["created"]
+        assert time.time() - created > 86000
         wait_sharing(fleet)
         wait_sharing(fleet, "b", "a")
         with traffic.flowing(fleet):

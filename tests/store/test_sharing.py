@@ -120,6 +120,29 @@ async def test_leased_blocks_stay_until_the_lease_expires(mesh):
     assert await owner.reuse(chain_of(4, seed=1)) == (4, 0)
 
 
+async def test_a_prefix_that_is_leased_again_and_again_keeps_no_other_lease_alive(mesh):
+    owner = await mesh.join("owner")
+    first, later = chain_of(4), chain_of(3, seed=1)
+    for chain, seconds in ((first, 30), (later, 0.1), (first, 30)):
+        await owner.compute(chain)
+        await lease(owner, chain.keys, seconds)
+    await eventually(lambda: owner.pinned() == 4)
+
+
+async def test_small_blocks_travel_in_large_descriptors_after_much_eviction(mesh, listed):
+    owner, reader = await mesh.pair(host_blocks=400)
+    lengths = random.Random(0)
+    for seed in range(1, 100):
+        await (owner, reader)[seed % 2].compute(chain_of(lengths.randrange(20, 120), seed))
+    await owner.compute(chain := chain_of(120))
+    await listed(owner, chain)
+    transport, runs = reader.arenas[0]._transport, []
+    describe = transport._descriptors
+    transport._descriptors = lambda *given: runs.append(given[2]) or describe(*given)
+    assert await reader.reuse(chain) == (0, 120)
+    assert np.concatenate(runs).mean() > 4
+
+
 async def test_a_read_that_outlasts_its_lease_is_discarded_and_set_aside(mesh, listed):
     owner, reader = await mesh.pair()
     await owner.compute(chain := chain_of(8))

@@ -104,6 +104,24 @@ def test_tokenize_passes_through(fleet):
     assert post(fleet, "/tokenize", prompt="four").body["count"] == 4
 
 
+def test_the_router_arrives_at_the_engines_tokens(fleet):
+    """It can predict a hit only if its keys, and so its tokens, are the engine's."""
+    call = {"id": "1", "type": "function", "function": {"name": "vote", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "system", "content": uuid.uuid4().hex},
+        {"role": "user", "content": [{"type": "text", "text": "Étape " * 9}] * 2},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "done " * 70},
+    ]
+    tools = [{"type": "function", "function": {"name": "vote", "parameters": YES_OR_NO}}]
+    body = {"messages": messages, "tools": tools, "max_tokens": 1}
+    post(fleet, "/v1/chat/completions", **body)
+    fleet.wait_idle()
+    reply = post(fleet, "/v1/chat/completions", B, **body)
+    record = fleet.admin(f"/admin/requests/{reply.headers['x-request-id']}").body
+    assert record["predicted_cached_tokens"] == record["peer_tokens"] >= 384
+
+
 def test_tools_structured_output_and_n_pass_through(fleet):
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": YES_OR_NO}}
     (choice,) = chat(fleet, "Well?", response_format=schema)["choices"]
