@@ -6,6 +6,7 @@ import msgspec
 import torch
 from measure import timed, timed_async
 
+from kvstore.handover import Handover
 from kvstore.memory import host_memory
 from testbed.stores import IDENTITY, Node, chain_of, eventually
 
@@ -55,7 +56,8 @@ class Scattered(Node):
         """Seconds until the blocks stand verified in this store, and then to hand them over."""
         self.kv[0].zero_()
         self._synchronize()
-        restoring = self.store.restore(self.chain, pages=self.pages if overlapped else None)
+        handover = Handover(self.store.tiers, self.pages if overlapped else None)
+        restoring = self.store.restore(self.chain, 0, handover)
         restore, prefix = await timed_async(restoring)
         with prefix.pinned:
             load, loaded = await timed_async(self.store.load(prefix, self.pages))

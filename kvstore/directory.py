@@ -21,6 +21,7 @@ from kvstore.disk import Disk
 from kvstore.disk_claims import claim_folder
 from kvstore.engine_client import EngineClient, EngineRefusedError
 from kvstore.fetching import Fetcher, Want
+from kvstore.handover import Handover
 from kvstore.identity import GATEWAY, Identity, cache_mode
 from kvstore.index import HEARTBEAT_SECONDS, Index, IndexUnavailableError
 from kvstore.keys import BlockChain
@@ -31,7 +32,7 @@ from kvstore.pool import Label
 from kvstore.prefix import Origin, Prefix
 from kvstore.publisher import Publisher
 from kvstore.ranks import ArenaPort, Ranks
-from kvstore.reads import Handover, Reads
+from kvstore.reads import Reads
 from kvstore.rpc import bind_server
 from kvstore.rules import Rules, label_of, revision
 from kvstore.service import ReplicaService
@@ -137,12 +138,12 @@ class Directory:
             self.audit.close()
 
     async def restore(
-        self, chain: BlockChain, computed_blocks: int = 0, pages: Sequence[int] | None = None
+        self, chain: BlockChain, computed_blocks: int = 0, handover: Handover | None = None
     ) -> Prefix:
         """Pin the longest prefix worth having, from this store's memory, its disk or a peer.
 
         `computed_blocks` are in the engine already. A failure only shortens the prefix.
-        Given the `pages` that `load` will get, it fills some while later blocks still travel.
+        A `handover` fills the pages that `load` will get while later blocks still travel.
         """
         keys, label = chain.reusable(), label_of(chain.identity)
         if (mode := cache_mode(chain.identity.salt)) == "off":
@@ -151,14 +152,13 @@ class Directory:
         await self.tiers.settle(
             keys, lambda first, end: self._prefill(max(first, computed_blocks), end)
         )
+        handover = handover or Handover(self.tiers)
         with self.tiers.pin(keys) as local:
-            want = Want(keys, label, computed_blocks, Handover(self.tiers, pages), _origins(local))
+            want = Want(keys, label, computed_blocks, handover, _origins(local))
             await self._fetcher.extend(want, mode == "shared" and self.rules.shares(label))
             pinned = self.tiers.pin(keys)
         origins = want.origins + _origins(pinned)  # Another request may have added to it.
-        return Prefix(
-            pinned, keys, label, origins, want.handover.done, want.attempted, want.offered
-        )
+        return Prefix(pinned, keys, label, origins, handover.done, want.attempted, handover.longest)
 
     async def load(
         self, prefix: Prefix, pages: Sequence[int], start: int = 0, end: int | None = None

@@ -14,6 +14,7 @@ import numpy as np
 
 from kvstore.cost import Meter
 from kvstore.disk import Disk
+from kvstore.handover import Handover
 from kvstore.index import Index
 from kvstore.leases import MAX_LEASE_SECONDS
 from kvstore.links import is_surprise
@@ -21,7 +22,7 @@ from kvstore.peers import CALL_SECONDS, Peer, Peers
 from kvstore.pool import Checksums, Label
 from kvstore.prefix import Origin
 from kvstore.ranks import DISK, HOST, bind, slots_of
-from kvstore.reads import Handover, Reads
+from kvstore.reads import Reads
 from kvstore.rpc import reason_of
 from kvstore.stubs.kvmesh_pb2 import Job, LeaseRequest, ReleaseRequest
 from kvstore.tasks import Background
@@ -45,7 +46,6 @@ class Want:
     handover: Handover
     origins: list[Origin]
     attempted: int = 0
-    offered: int = 0
 
 
 class Offer(NamedTuple):
@@ -88,7 +88,7 @@ class Fetcher:
         offers = await self._peers_offers(want.keys, stored) if from_peers else []
         if self._disk and self._disk.may_serve(want.label):
             offers.append(Offer(None, {DISK: self._disk.tier.pool.match(want.keys)}))
-        want.offered = max((offer.blocks for offer in offers), default=0)
+        want.handover.longest = max((offer.blocks for offer in offers), default=0)
         for _ in range(_MAX_ATTEMPTS):
             if not (offer := self._best(want, offers)):
                 break

@@ -11,8 +11,10 @@ class Handover:
     """An engine that gives pages only for a known length waits for `promised`, then opens it."""
 
     def __init__(self, tiers: Tiers, pages: Sequence[int] | None = None) -> None:
+        self.longest = 0
+        """The longest prefix that any source is thought to hold."""
         self.promised = 0
-        """The prefix that a read under way should reach. A failure may leave it shorter."""
+        """Set once a read of all that is under way. A failure may leave the prefix shorter."""
         self.done = range(0)
         self._tiers, self._pages, self._wanted = tiers, pages or (), range(len(pages or ()))
         self._waiting: list[Run] = []
@@ -24,6 +26,10 @@ class Handover:
         waiting, self._waiting = self._waiting, []
         for run in waiting:
             self.give(run)
+
+    def expect(self, end: int) -> None:
+        if end >= self.longest:
+            self.promised = end
 
     def give(self, run: Run) -> None:
         """These blocks have been checked."""

@@ -41,8 +41,10 @@ class Prefix:
         return sum(blocks for origin, blocks in self._parts(0, self.blocks) if not origin.peer)
 
     def note_search(self, progress: Progress, block_size: int) -> None:
-        progress.attempted_tokens = max(self.attempted, self.blocks) * block_size
-        progress.offered_tokens = self.offered * block_size
+        """An engine may search again after a failure, which must still show."""
+        attempted = max(self.attempted, self.blocks) * block_size
+        progress.attempted_tokens = max(progress.attempted_tokens, attempted)
+        progress.offered_tokens = max(progress.offered_tokens, self.offered * block_size)
 
     def note_load(self, progress: Progress, start: int, end: int, block_size: int) -> None:
         """The engine has taken blocks `start` to `end`."""

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kvstore.handover import Handover as Handover
+from kvstore.handover import Handover
 from kvstore.pool import Checksums
 from kvstore.ranks import DEVICE, Ranks, Written, slots_of, span
 from kvstore.stubs.kvmesh_pb2 import Job, Span
@@ -60,7 +60,7 @@ class Reads:
         flying: deque[asyncio.Future[Written]] = deque()
         arrival = Arrival(0)
         if handover:
-            handover.promised = target.start + sum(len(slots_of(part)) for part in source)
+            handover.expect(target.start + sum(len(slots_of(part)) for part in source))
         try:
             while not (arrival.error or arrival.corrupt):
                 while len(flying) < _PIECES_AT_ONCE and (piece := next(pieces, None)):

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 import transformers
 
+from kvstore import loop
 from kvstore.arena import Arena
 from kvstore.checkpoint import weights_version
 from kvstore.copies import Pages
@@ -24,7 +25,6 @@ from kvstore.memory import zeros
 from kvstore.network import LOOPBACK
 from kvstore.settings import StoreSettings
 from kvstore.shareable import why_unshareable
-from kvstore.vllm import loop
 
 _BLOCK = 16
 # The first pass also warms the model up, so it is not timed.

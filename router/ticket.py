@@ -14,6 +14,7 @@ from router.policy import Prediction, R
 # Replicas of one identity have one kind of hardware, so their fits differ mostly by noise.
 # Waiting for the luckiest one would leave the others idle.
 _ALIKE = 2.0
+_NOTHING = 0, 0.0
 
 
 @dataclass(slots=True)
@@ -68,7 +69,7 @@ class Ticket(Generic[R]):
             stored = sent.match(keys) if seen.stored is None else seen.stored
             seen.known = stored if stored > in_engine else in_engine
             ready = size * (in_engine if in_engine > seen.on_device else seen.on_device)
-            remote = size * fetchable.get(kind, 0) if replica.can_fetch else 0
+            remote, lending = fetchable.get(kind, _NOTHING) if replica.can_fetch else _NOTHING
             case = seen.tokens, ready, size * stored, remote
             if not _alike(costs, usual := means[kind]):
                 service = costs.service(*case)
@@ -76,9 +77,13 @@ class Ticket(Generic[R]):
                 service = known
             else:
                 service = priced[kind, case] = usual.service(*case)
+            if lending and service.fetch:
+                service = service._replace(fetch=service.fetch + lending)
             if seen.on_disk > seen.known:
                 reading = replica.disk_read * size * (seen.on_disk - stored)
-                other = costs.service(seen.tokens, ready, size * seen.on_disk, remote)
+                other = costs.service(
+                    seen.tokens, ready, size * seen.on_disk, 0 if lending else remote
+                )
                 if reading + sum(other[:3]) < sum(service[:3]):
                     service = other._replace(fetch=other.fetch + reading)
             services.append((replica, service))
@@ -89,15 +94,17 @@ class Ticket(Generic[R]):
                 longest = fetch
         self.services, self.seconds, self.longest_fetch = services, least, longest
 
-    def _fetchable(self) -> dict[bytes, int]:
-        """The most blocks that a replica of each identity would lend."""
-        most: dict[bytes, int] = {}
+    def _fetchable(self) -> dict[bytes, tuple[int, float]]:
+        """The most tokens that a replica of each identity would lend, and its disk's seconds."""
+        most: dict[bytes, tuple[int, float]] = {}
         for replica, seen in self.sightings.items():
-            blocks = seen.stored or 0
-            if seen.on_disk > blocks and replica.disk_read + replica.costs.fetch < replica.costs.a:
-                blocks = seen.on_disk
-            if replica.can_fetch and blocks > most.get(replica.namespace, 0):
-                most[replica.namespace] = blocks
+            tokens, reading = replica.block_size * (seen.stored or 0), 0.0
+            on_disk = replica.block_size * seen.on_disk
+            if on_disk > tokens and replica.disk_read + replica.costs.fetch < replica.costs.a:
+                tokens, reading = on_disk, replica.disk_read * (on_disk - tokens)
+            best, slowest = most.get(replica.namespace, _NOTHING)
+            if replica.can_fetch and (tokens > best or (tokens == best and reading < slowest)):
+                most[replica.namespace] = tokens, reading
         return most
 
 

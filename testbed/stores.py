@@ -9,6 +9,7 @@ import torch
 from kvstore.arena import Arena
 from kvstore.copies import Pages
 from kvstore.directory import Directory
+from kvstore.handover import Handover
 from kvstore.identity import Identity
 from kvstore.keys import BlockChain
 from kvstore.settings import StoreSettings
@@ -116,7 +117,9 @@ class Node:
         for kv in self.kv:
             kv.zero_()
         self._synchronize()
-        prefix = await self.store.restore(chain, pages=pages if early else None)
+        prefix = await self.store.restore(
+            chain, 0, Handover(self.store.tiers, pages if early else None)
+        )
         with prefix.pinned:
             assert await self.store.load(prefix, pages)
         for rank, kv in enumerate(self.kv):

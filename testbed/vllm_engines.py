@@ -31,7 +31,7 @@ from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvstore.vllm import loop
+from kvstore import loop
 
 BLOCK, LAYERS = 32, 4
 FROM_036 = hasattr(specs, "KVCacheLayerConfig")

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvstore.vllm import loop
+from kvstore import loop
 
 log = logging.getLogger(__name__)
 

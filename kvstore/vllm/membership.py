@@ -13,13 +13,13 @@ import torch
 import transformers
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from kvstore import loop
 from kvstore.directory import Directory
 from kvstore.errors import KVMeshError
 from kvstore.lora import LoraLimits, linear_shapes, read_lora
 from kvstore.remote_arena import ArenaTicket, open_arena
 from kvstore.stubs.kvmesh_pb2 import Description
 from kvstore.tasks import Background
-from kvstore.vllm import loop
 from kvstore.vllm.health import until_served
 from kvstore.vllm.identity import identify, weights_version
 from kvstore.vllm.messages import RankReport

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
+from kvstore import loop
 from kvstore.copies import Pages
 from kvstore.memory import default_host_bytes
 from kvstore.remote_arena import ArenaServer
 from kvstore.sketch import KVLayer
-from kvstore.vllm import loop, patches
+from kvstore.vllm import patches
 from kvstore.vllm.membership import close_directory_using
 from kvstore.vllm.messages import RankReport
 from kvstore.vllm.options import Options

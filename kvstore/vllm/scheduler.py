@@ -1,7 +1,8 @@
 """The connector in vLLM's scheduler. It only starts work on the store's loop, and never waits.
 
-vLLM is told of a prefix only once it is verified and pinned in this replica's own store. So a
-failed fetch is just a shorter offer, and only the last copy, into the engine, can still fail.
+vLLM is offered a prefix once its read has begun, so that verified blocks reach its pages while
+later ones travel. If that falls short, the load fails before any step has run on it, vLLM asks
+again, and this time it is offered only what is verified and pinned in this replica's own store.
 """
 
 import logging
@@ -11,11 +12,12 @@ from collections import Counter, deque
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from kvstore import loop
 from kvstore.cost import attention_pairs
 from kvstore.identity import cache_mode
 from kvstore.ranks import DEVICE
 from kvstore.verifier import Sample
-from kvstore.vllm import loop, patches
+from kvstore.vllm import patches
 from kvstore.vllm.holds import Hold, Holds
 from kvstore.vllm.keys import Keys
 from kvstore.vllm.membership import Member
@@ -36,6 +38,7 @@ class _Step(NamedTuple):
     sequences: list[Sequence]
     tokens: int
     pairs: int
+    failed_loads: list[str]
 
 
 class _Read(NamedTuple):
@@ -115,12 +118,13 @@ class SchedulerSide:
         self._restore_if_useful(sequence)
         if not (restore := sequence.restore):
             return 0
-        if not restore.done:
+        if restore.done:
+            blocks = restore.prefix.blocks if restore.prefix else 0
+            self._note_search(sequence, restore)
+        elif not sequence.takes_promises or (
+            (blocks := restore.handover.promised) <= sequence.engine_blocks
+        ):
             return None
-        blocks = restore.prefix.blocks if restore.prefix else 0
-        if restore.prefix and sequence.progress.prefill_started is None:
-            restore.prefix.note_search(sequence.progress, self._block)
-            sequence.progress.transfer_seconds = restore.seconds
         return max(blocks - sequence.engine_blocks, 0) * self._block
 
     def admit(self, request: Any, tokens: int) -> None:
@@ -156,8 +160,8 @@ class SchedulerSide:
             pairs += attention_pairs(computed + tokens, computed)
         self._collect_keys()
         self._step_number += 1
-        self._steps.append(_Step(self._step_number, now, sequences, sum(scheduled.values()), pairs))
-        failed, self._failed_loads = self._failed_loads, []
+        failed, self._failed_loads, tokens = self._failed_loads, [], sum(scheduled.values())
+        self._steps.append(_Step(self._step_number, now, sequences, tokens, pairs, failed))
         return Plan(self._step_number, failed)
 
     def end_step(self, receipt: Receipt) -> list[str]:
@@ -169,6 +173,9 @@ class SchedulerSide:
             self._measure(step)
             for sequence in step.sequences:
                 self._advance(sequence)
+            for request_id in self._sequences.keys() & step.failed_loads:
+                # With this, 0.36 would not ask again, and what did arrive would go unused.
+                self._sequences[request_id].request.has_failed_kv_load = False
         for read in self._due:
             self._start_reading(*read)
         self._due.clear()
@@ -235,28 +242,39 @@ class SchedulerSide:
     async def _load(
         self, sequence: Sequence, restore: Restore, pages: list[int], start: int, end: int
     ) -> bool:
-        progress, prefix = sequence.progress, restore.prefix
-        assert prefix
+        progress = sequence.progress
         progress.computed = end * self._block
-        if not await restore.load(pages, start, end):
+        loaded = await restore.load(pages, start, end)
+        self._note_search(sequence, restore)
+        if (prefix := restore.prefix) and prefix.blocks < end:
+            sequence.takes_promises, progress.computed = False, 0
+            return False
+        if not (prefix and loaded):
+            self._give_up_loading(sequence)
             return False
         self._store.counters["blocks_loaded"] += end - start
         if progress.prefill_started is None:  # After a preemption, its usage does not change.
             prefix.note_load(progress, start, end, self._block)
-            progress.transfer_seconds = restore.seconds
         return True
 
+    def _note_search(self, sequence: Sequence, restore: Restore) -> None:
+        if restore.prefix and (progress := sequence.progress).prefill_started is None:
+            restore.prefix.note_search(progress, self._block)
+            progress.transfer_seconds += restore.seconds
+            restore.seconds = 0.0
+
+    def _give_up_loading(self, sequence: Sequence, error: BaseException | None = None) -> None:
+        log.warning("A load failed, so it is computed", exc_info=error)
+        sequence.may_load = False
+        self._count("loads_failed")
+
     def _collect_loads(self) -> list[str]:
-        loaded = []
+        loaded: list[str] = []
         for sequence in [sequence for sequence, load in self._loads.items() if load.done()]:
             load, request_id = self._loads.pop(sequence), sequence.request.request_id
-            if not load.exception() and load.result():
-                loaded.append(request_id)
-            else:
-                log.warning("A load failed, so it is computed", exc_info=load.exception())
-                sequence.may_load = False
-                self._failed_loads.append(request_id)
-                self._count("loads_failed")
+            if error := load.exception():
+                self._give_up_loading(sequence, error)
+            (loaded if not error and load.result() else self._failed_loads).append(request_id)
         return loaded
 
     def _begin(self, sequence: Sequence, computed: int, now: float) -> None:

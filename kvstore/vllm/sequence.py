@@ -7,12 +7,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from kvstore import loop
 from kvstore.activity import Progress
 from kvstore.directory import Directory
+from kvstore.handover import Handover
 from kvstore.keys import BlockChain
 from kvstore.prefix import Prefix
 from kvstore.tasks import Background
-from kvstore.vllm import loop
 
 _ROUTERS_ID = re.compile(r"[0-9a-f]{32}")
 # With `n` above 1, vLLM puts each choice's number in front of the id.
@@ -28,6 +29,7 @@ class Restore:
         self.done = False
         self.prefix: Prefix | None = None
         self.seconds = 0.0
+        self.handover = Handover(store.tiers)
         self._store = store
         loop.call(self._start, background, chain, engine_blocks)
 
@@ -35,11 +37,14 @@ class Restore:
         loop.call(self._abandon)
 
     async def load(self, pages: list[int], start: int, end: int) -> bool:
-        """Instead of `abandon`: copy the prefix into the engine, and release it."""
-        assert self.prefix
+        """Instead of `abandon`: copy blocks into the engine as they come, and release them."""
+        self.handover.open(pages, start, end)
+        await asyncio.wait([self._task])
+        if not (prefix := self.prefix):
+            return False
         started = time.monotonic()
-        with self.prefix.pinned:
-            loaded = await self._store.load(self.prefix, pages, start, end)
+        with prefix.pinned:
+            loaded = prefix.blocks >= end and await self._store.load(prefix, pages, start, end)
         self.seconds += time.monotonic() - started
         return loaded
 
@@ -49,7 +54,7 @@ class Restore:
     async def _restore(self, chain: BlockChain, engine_blocks: int) -> None:
         started = time.monotonic()
         try:
-            self.prefix = await self._store.restore(chain, engine_blocks)
+            self.prefix = await self._store.restore(chain, engine_blocks, self.handover)
         finally:
             self.seconds, self.done = time.monotonic() - started, True
 
@@ -68,6 +73,8 @@ class Sequence:
     chain: BlockChain | None = None
     """None if the request bypasses the store."""
     may_load: bool = True
+    takes_promises: bool = True
+    """vLLM may be offered blocks that are still on their way."""
     restore: Restore | None = None
     engine_blocks: int = 0
     """The prefix that vLLM's own cache has for it."""

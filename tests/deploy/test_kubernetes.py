@@ -25,7 +25,11 @@ def objects_of(overlay):
             continue
         groups = [found["spec"]["headGroupSpec"], *found["spec"]["workerGroupSpecs"]]
         for number, group in enumerate(groups):
-            named = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": f"ray{number}"}}
+            named = {
+                "apiVersion": "v1",
+                "kind": "PodTemplate",
+                "metadata": {"name": f"ray{number}"},
+            }
             yield named | {"template": group["template"]}
 
 

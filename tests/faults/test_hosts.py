@@ -4,9 +4,6 @@ import os
 import signal
 import subprocess
 import time
-from pathlib import Path
-
-import pytest
 
 from kvmesh.private_redis import private_redis
 from kvstore.children import child_process

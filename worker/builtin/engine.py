@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvstore.activity import Progress
 from kvstore.directory import Directory
+from kvstore.handover import Handover
 from kvstore.keys import BlockChain
 from kvstore.tasks import Background, Pulse, run_to_end
 from kvstore.verifier import Sample
@@ -149,7 +150,8 @@ class Engine:
 
     async def _restore(self, sequence: _Sequence) -> None:
         progress, started = sequence.progress, time.monotonic()
-        prefix = await self._store.restore(sequence.chain, pages=sequence.pages)
+        handover = Handover(self._store.tiers, sequence.pages)
+        prefix = await self._store.restore(sequence.chain, handover=handover)
         with prefix.pinned:
             blocks = prefix.blocks if await self._store.load(prefix, sequence.pages) else 0
         sequence.saved_blocks, progress.computed = blocks, blocks * BLOCK_SIZE

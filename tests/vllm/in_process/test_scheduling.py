@@ -1,6 +1,7 @@
 """The connector under vLLM's own schedulers. Every step checks the KV that it attends to."""
 
 import asyncio
+import itertools
 import random
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.request import RequestStatus
 
-from kvstore.ranks import ENGINE
+from kvstore.ranks import ENGINE, slots_of
 from kvstore.stubs.kvmesh_pb2 import Outcome
 from testbed.vllm_engines import BLOCK, Engine
 
@@ -59,7 +60,40 @@ def test_a_failed_load_is_computed_once_and_not_counted(start, new_prompt, overl
     assert reader.complete(prompt[:65]) == 64
     gate = Gate(reader, "target", error="out of memory")
     assert reader.complete(prompt) == 64
-    assert (gate.jobs, reader.store.counters["loads_failed"]) == (1, 1)
+    assert reader.store.counters["loads_failed"] == 1
+    assert gate.jobs <= 2  # One as the blocks arrive, and one after.
+
+
+@both_schedulers
+@pytest.mark.parametrize("ending", ["whole", "cut short", "aborted"])
+def test_blocks_reach_vllm_while_later_ones_travel(start, new_prompt, monkeypatch, overlap, ending):
+    monkeypatch.setattr("kvstore.reads._PIECE_BYTES", 1)
+    monkeypatch.setattr("kvstore.fetching.CALL_SECONDS", 20)
+    owner, reader, prompt = start(), start(overlap=overlap), new_prompt()
+    owner.complete(prompt)
+    assert reader.complete(prompt[:65]) == 64
+    arena, go_on = reader.executor.ranks[-1].connector.rank._arena, threading.Event()
+    run, reads, copied = arena.run, itertools.count(), []
+
+    async def stalling(job):
+        if job.HasField("read") and next(reads) >= 4:
+            await asyncio.to_thread(go_on.wait, 30)
+            if ending == "cut short":
+                return Outcome(error="the peer has gone")
+        if job.copy.target.space == ENGINE:
+            copied.extend(slots_of(job.copy.target).tolist())
+        return await run(job)
+
+    arena.run = stalling
+    name = reader.add(prompt)
+    reader.run_until(lambda: len(copied) == 4)
+    assert copied == reader.scheduler.kv_cache_manager.get_block_ids(name)[0][2:6]
+    if ending == "aborted":
+        reader.core.abort_requests([name])
+    go_on.set()
+    reader.drain()
+    assert reader.cached.get(name) == {"whole": 512, "cut short": 6 * BLOCK}.get(ending)
+    assert not reader.store.counters["loads_failed"]
 
 
 def test_a_block_that_one_rank_failed_to_save_is_not_offered(start, new_prompt):

@@ -1,4 +1,4 @@
-"""The store's event loop, on a thread beside vLLM's. gRPC wants only one in a process."""
+"""The store's event loop, on a thread of its own. gRPC wants only one in a process."""
 
 import asyncio
 import functools
@@ -28,5 +28,5 @@ def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """This waits, so it is only for starting and stopping."""
+    """This waits, so an engine uses it only to start and to stop."""
     return submit(work).result()
