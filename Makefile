@@ -1,21 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Ikvstore/stubs=proto proto/*.proto
 
 # The newest official release. Where it cannot serve, tests still drive its scheduler.
 VLLM_NEWEST := 0.36.0
 VLLM_TEST := .venv-vllm/bin/python -m pytest -q
 
-.PHONY: demo test test-faults lint setup redis stubs bench vllm test-vllm bench-vllm
+.PHONY: demo test test-faults test-deploy test-install lint setup redis stubs bench vllm test-vllm bench-vllm
 
 demo: setup
 	$(BIN)/kvmesh demo
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/faults
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/faults --ignore tests/deploy
 
 test-faults: setup
 	$(BIN)/pytest -q tests/faults
+
+test-deploy: setup
+	$(BIN)/pytest -q tests/deploy
+
+test-install: redis
+	PYTHON=$(PYTHON) sh scripts/check-install.sh wheel
+	PYTHON=$(PYTHON) sh scripts/check-install.sh git
 
 lint: setup
 	$(BIN)/ruff check .
