@@ -119,7 +119,7 @@ def _comparison(
         shown = _plain(text) or f"token id {token}"
         yield f"  {path:{width}}  {_plain(first['before'])} >>> {shown}"
     if not first["lost_tokens"]:
-        yield f"The {first['tokens_behind']:,} tokens from there on are its own, so none is lost."
+        yield "They have nothing in common from there on, so no tokens are lost."
         return
     yield (
         f"Of the {first['tokens_behind']:,} tokens from there on, {first['lost_tokens']:,} are in "

@@ -33,6 +33,8 @@ ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messa
 REPLICA_HEADER, REQUEST_HEADER = "x-kvmesh-replica", "x-request-id"
 ADAPTER_HEADER, CACHE_HEADER = "x-kvmesh-adapter", "x-kvmesh-cache"
 _MAX_ATTEMPTS = 3
+# Until a replica has joined, any name gets as far as a record. No adapter's is longer.
+_MAX_NAME = 256
 _ROLLOUT_POLL_SECONDS = 0.1
 
 
@@ -91,8 +93,8 @@ class Proxy:
             route=call.path,
             stream=bool(fields.get("stream")),
             cache=cache,
-            model=request.model,
-            base_model=target.base,
+            model=request.model[:_MAX_NAME],
+            base_model=target.base[:_MAX_NAME],
             adapter=target.adapter or None,
         )
         body = outgoing_body(fields, call.path, record.id, inside, salt)

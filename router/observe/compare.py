@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-_CONTEXT_TOKENS = 12
+_TOKENS_BEFORE, _TOKENS_AFTER = 24, 12
 # A shorter run of equal tokens is mostly chance.
 _RUN_TOKENS = 8
 
@@ -22,12 +22,12 @@ def compare_tokens(
     found: dict[str, Any] = {"common_tokens": common, "shareable_tokens": shareable}
     if common == min(len(one), len(other)):
         return found | {"first_difference": None}
-    after = slice(common, common + _CONTEXT_TOKENS)
+    after = slice(common, common + _TOKENS_AFTER)
     return found | {
         "first_difference": {
             "position": common,
             "token_ids": [one[common], other[common]],
-            "before": decode(one[max(common - _CONTEXT_TOKENS, 0) : common]),
+            "before": decode(one[max(common - _TOKENS_BEFORE, 0) : common]),
             "texts": [decode(one[after]), decode(other[after])],
             "tokens_behind": len(other) - common,
             "lost_tokens": _also_in(one[common:], other[common:]),

@@ -55,7 +55,7 @@ function showRates({ rates, savings, since }) {
   const work = `${duration(savings.saved_work)} of ${duration(savings.work)} of prefill, by the cost model`;
   byId("window").textContent = since
     ? `the last ${count(savings.requests)} requests, since ${new Date(1000 * since).toLocaleString("en-GB")}`
-    : "no requests yet";
+    : "no requests yet, but for any trials";
   byId("rates").replaceChildren(
     card("Requests that hit", rates.request_hit_rate, of(savings.hits, savings.requests, "requests")),
     card("Tokens reused", rates.token_reuse, of(savings.reused_tokens, savings.tokens, "prompt tokens")),

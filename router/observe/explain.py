@@ -21,7 +21,7 @@ from router.prompts import Tokens
 from router.replica import Replica
 
 _LOCATE_SECONDS = 2.0
-# vLLM adds a chat template by the route, and the router by the body, so any route will do.
+# The router tells a chat by its body, so any route will do.
 _ROUTE = "/v1/completions"
 
 

@@ -4,6 +4,7 @@ import time
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
@@ -16,6 +17,7 @@ _MAX_LABEL_SETS, _MAX_VERSION_SETS = 256, 64
 _IDLE_SECONDS = 3600.0
 _LENGTH_EDGES = (512, 2048, 8192, 32768)
 _LENGTHS = ("0-511", "512-2047", "2048-8191", "8192-32767", "32768+")
+_RESULTS = ("hit", "miss")
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160)
 _SOURCES = [
     *(("local", tier) for tier in ("engine", "device", "host", "disk")),
@@ -106,6 +108,8 @@ class RequestMetrics:
         # A rate misses whatever a series has when it first appears.
         for outcome in (("ok", "200"), ("refused", "429"), ("failed", "502"), ("failed", "503")):
             self._outcomes.labels(*outcome)
+        for histogram, length, result in product(self._histograms.values(), _LENGTHS, _RESULTS):
+            histogram.labels(length, result)
         for source in _SOURCES:
             self._sources.labels(*source)
         for cause in _CAUSES:

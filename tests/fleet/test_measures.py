@@ -1,10 +1,12 @@
 """Records, metrics, logs and explanations of real traffic, on either engine."""
 
+import http.client
 import json
 import re
 import subprocess
 import urllib.request
 import uuid
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -131,17 +133,17 @@ def test_a_request_with_the_cache_off_reuses_and_saves_nothing(fleet, new_prompt
 
 
 def test_a_local_request_stays_on_its_replica_and_in_its_tenants_scope(fleet, new_prompt):
-    body = {"prompt": new_prompt()}
-    send(fleet, body, "b", "local")
-    routed = send(fleet, body, None, "local")[1]
+    ask = partial(send, fleet, {"prompt": new_prompt()}, key="globex-key")
+    ask("b", "local")
+    routed = ask(None, "local")[1]
     assert (routed["replica"], routed["local_tokens"]) == ("b", 512)
     assert routed["reason"] == "holds the longest prefix"
-    elsewhere = send(fleet, body, "a", "local")[1]
+    elsewhere = ask("a", "local")[1]
     assert (elsewhere["peer_tokens"], elsewhere["declined_tokens"]) == (0, 512)
-    assert cached(send(fleet, body, "a", "shared")[0]) == 0
-    assert send(fleet, body, "b", "shared")[1]["peer_tokens"] == 512
-    fleet.admin("/admin/purge", {"tenant": "acme"})
-    assert cached(send(fleet, body, "b", "local")[0]) == 0
+    assert cached(ask("a", "shared")[0]) == 0
+    assert ask("b", "shared")[1]["peer_tokens"] == 512
+    fleet.admin("/admin/purge", {"tenant": "globex"})
+    assert cached(ask("b", "local")[0]) == 0
 
 
 def test_only_those_who_may_pin_may_switch_the_cache(fleet, new_prompt):
@@ -160,6 +162,24 @@ def test_a_refused_prompt_is_not_taken_for_cached(fleet, new_prompt):
     assert (refused["outcome"], refused["status"], refused["ttft_ms"]) == ("refused", 400, None)
     record = send(fleet, {"prompt": body["prompt"]}, refused["replica"], "local")[1]
     assert record["predicted_cached_tokens"] == record["evicted_tokens"] == 0
+
+
+def test_a_client_that_leaves_is_recorded_as_cancelled_with_its_prefill(fleet, new_prompt):
+    body = {"model": "tiny", "prompt": new_prompt(), "max_tokens": 4000, "ignore_eos": True}
+    connection = http.client.HTTPConnection("127.0.0.1", fleet.port)
+    connection.request(
+        "POST", "/v1/completions", json.dumps(body | {"stream": True}), fleet.headers(KEY)
+    )
+    response = connection.getresponse()
+    path = f"/admin/requests/{response.headers['x-request-id']}"
+    wait_until(lambda: fleet.admin(path).body["prefill_ms"])
+    assert fleet.admin(path).body["outcome"] is None
+    response.close()
+    connection.close()
+    wait_until(lambda: fleet.admin(path).body["outcome"])
+    record = fleet.admin(path).body
+    assert (record["outcome"], record["prompt_tokens"]) == ("cancelled", 514)
+    assert 0 < record["output_tokens"] < 4000
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/admin/requests", "/admin/trace", "/admin/overview"])

@@ -165,7 +165,7 @@ def test_labels_stay_bounded_and_sums_stay_right():
     for number in range(3000):
         observe(f"tenant {number}", f"adapter {number % 1000}")
     scrape = scraped(metrics)
-    assert len(scrape.samples) < 2500
+    assert len(scrape.samples) < 3000
     assert (
         scrape.total("prompt_tokens_total") == 30_000 > scrape.total("requests_total", tenant=OTHER)
     )
