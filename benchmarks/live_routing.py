@@ -21,7 +21,7 @@ from pathlib import Path
 from measure import report
 from transformers import AutoTokenizer
 
-from kvmesh.simulate.profile import profile_of_fleet
+from kvmesh.simulate.profile import RECORDS_PATH, profile_of_fleet
 from kvmesh.simulate.run import Setup, simulate_policy
 from kvmesh.simulate.tokenising import tokeniser
 from kvmesh.simulate.trace import read_trace
@@ -117,7 +117,8 @@ def run_kvmesh(aiperf, model, trace, seconds, load):
         live["split"] = [len(trace.read_text().splitlines())]
         for name, replica in fleet.replicas().items():
             print(name, replica["counters"], file=sys.stderr)
-        profile = profile_of_fleet(list(fleet.replicas().values()))
+        records = fleet.admin(RECORDS_PATH).body["records"]
+        profile = profile_of_fleet(list(fleet.replicas().values()), records)
     print(profile, file=sys.stderr)
     requests = read_trace(trace, BLOCK, tokeniser(None)).requests()
     return live, simulate_policy(requests, "kvmesh", Setup(BLOCK, 2, profile=profile))["ttft_ms"]

@@ -10,17 +10,15 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
+from kvmesh.experiment.statistics import median_ratio
 from kvmesh.tables import table
 
 
 def paired_ratio(ours, baseline):
     """The median of the pairs' ratios, with a 95% bootstrap interval."""
-    ratios = np.array(ours) / np.array(baseline)
-    resampled = np.median(np.random.default_rng(0).choice(ratios, (10_000, len(ratios))), axis=1)
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    return f"{np.median(ratios):.3f}x ({low:.3f} to {high:.3f}, {len(ratios)} pairs)"
+    ratio, low, high = median_ratio(ours, baseline)
+    interval = "" if low is None else f"{low:.3f} to {high:.3f}, "
+    return f"{ratio:.3f}x ({interval}{len(ours)} pairs)"
 
 
 def median_ms(seconds):

@@ -1,10 +1,11 @@
 """Talking to a running fleet."""
 
 import asyncio
+import contextlib
 import json
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, Self
 
 import aiohttp
@@ -14,6 +15,10 @@ from kvstore.errors import KVMeshError
 from kvstore.tls import client_context
 
 _READ_TIMEOUT = aiohttp.ClientTimeout(total=10)
+
+
+class NoRouterError(KVMeshError):
+    pass
 
 
 class Timed(NamedTuple):
@@ -64,20 +69,27 @@ class FleetClient:
         except aiohttp.ClientSSLError:
             raise KVMeshError(f"TLS to {self._url} failed: set KVMESH_CLUSTER_TLS_CA.") from None
         except (aiohttp.ClientError, TimeoutError):
-            raise KVMeshError(
+            raise NoRouterError(
                 f"No kvmesh router answers at {self._url}: start one, or give its --url."
             ) from None
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, path: str, data: bytes, headers: dict[str, str]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A POST of JSON that is already encoded, so that the caller can time it."""
+        headers = {"Content-Type": "application/json"} | headers
+        async with self._session.post(self._url + path, data=data, headers=headers) as answer:
+            await _check(answer)
+            yield answer
 
     async def timed_completion(self, body: dict[str, Any], replica: str | None = None) -> Timed:
         data = msgspec.json.encode(
             body | {"stream": True, "stream_options": {"include_usage": True}}
         )
-        headers = {"Content-Type": "application/json"}
-        headers |= {"x-kvmesh-replica": replica} if replica else {}
+        headers = {"x-kvmesh-replica": replica} if replica else {}
         started, ttft, chunks = time.perf_counter(), 0.0, []
-        url = f"{self._url}/v1/completions"
-        async with self._session.post(url, data=data, headers=headers) as answer:
-            await _check(answer)
+        async with self.stream("/v1/completions", data, headers) as answer:
             async for line in answer.content:
                 if line.startswith(b"data: {"):
                     ttft = ttft or time.perf_counter() - started
@@ -104,5 +116,8 @@ def show(
 
 async def _check(answer: aiohttp.ClientResponse) -> None:
     if not answer.ok:
-        body = await answer.json()
-        raise KVMeshError(body["error"]["message"] if "error" in body else f"HTTP {answer.status}")
+        try:
+            message = json.loads(await answer.read())["error"]["message"]
+        except (ValueError, LookupError, TypeError):  # A proxy's own page, say.
+            message = f"{answer.url.origin()} answered HTTP {answer.status}."
+        raise KVMeshError(message)

@@ -4,8 +4,8 @@ import contextlib
 import json
 import secrets
 import sys
-import tempfile
 from argparse import Namespace
+from collections.abc import AsyncIterator
 from datetime import datetime
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from kvmesh.process import run_until_signal, with_progress
 from kvmesh.tables import table
 from kvstore.adapters import CONFIG_FILE, WEIGHTS_FILE
 from kvstore.checkpoint import locate_model
+from kvstore.children import temporary_folder
 from kvstore.errors import KVMeshError
 
 _FIRST, _SECOND = "replica-0", "replica-1"
@@ -27,20 +28,29 @@ _ADAPTER, _RANK = "demo-adapter", 8
 
 
 def demo(settings: Namespace) -> None:
-    settings.replicas, settings.port, settings.cache, settings.enable_lora = 2, 0, "shared", True
+    settings.enable_lora = True
+    if not run_until_signal("kvmesh", _demo(settings)):
+        sys.exit(130)
+
+
+@contextlib.asynccontextmanager
+async def demo_fleet(settings: Namespace) -> AsyncIterator[str]:
+    """Two replicas on a free port, which leave no state. Puts its keys in `settings`."""
+    settings.replicas, settings.port, settings.cache = 2, 0, "shared"
     settings.tls_cert = settings.tls_key = None
     settings.admin_key = secrets.token_hex()
     settings.tenants = {name: {"api_keys": secrets.token_hex()} for name in ("acme", "globex")}
-    with tempfile.TemporaryDirectory(prefix="kvmesh-demo-") as settings.state_dir:
-        if not run_until_signal("kvmesh", _demo(settings)):
-            sys.exit(130)
+    with temporary_folder("kvmesh-demo-") as folder:
+        settings.state_dir = str(folder)
+        async with running_fleet(settings) as url:
+            yield url
 
 
 async def _demo(settings: Namespace) -> None:
     base, prompt = settings.served_model_name or settings.model, _long_prompt()
     rows: list[list[object]] = []
     times: list[float] = []
-    async with running_fleet(settings) as url, contextlib.AsyncExitStack() as clients:
+    async with demo_fleet(settings) as url, contextlib.AsyncExitStack() as clients:
         admin = await clients.enter_async_context(FleetClient(url, settings.admin_key))
         tenants = {
             name: await clients.enter_async_context(

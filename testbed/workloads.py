@@ -47,6 +47,33 @@ def conversations(
     return sorted(lines, key=lambda line: line["timestamp"])
 
 
+def repeats(documents, rounds, blocks, apart_ms, answer_tokens=1, block_size=512, **fields):
+    """Each document in turn, again and again, each time with one new block after it."""
+    return [
+        {
+            "timestamp": number * apart_ms,
+            "input_length": (blocks + 1) * block_size,
+            "output_length": answer_tokens,
+            "hash_ids": [*(number % documents * blocks + n for n in range(blocks)), -1 - number],
+            **fields,
+        }
+        for number in range(documents * rounds)
+    ]
+
+
+def chats(count, apart_ms, sentences, stamp_first, **fields):
+    """A log of OpenAI requests, with one system prompt that has the time at one of its ends."""
+    rules = "".join(f"Rule {n} of the shop is to be polite. " for n in range(sentences))
+    lines = []
+    for number in range(count):
+        stamp = f"{number:04} s after opening. "
+        system = {"role": "system", "content": stamp + rules if stamp_first else rules + stamp}
+        messages = [system, {"role": "user", "content": f"Question {number}?"}]
+        body = {"model": "logged-model", "messages": messages, "max_tokens": 2}
+        lines.append({"timestamp": number * apart_ms, "body": body, **fields})
+    return lines
+
+
 def write_lines(path, lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path

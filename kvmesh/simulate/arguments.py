@@ -17,7 +17,11 @@ POLICIES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="JSON Lines: a Mooncake trace, or OpenAI requests")
+    add(
+        "trace",
+        metavar="TRACE",
+        help="JSON Lines: a Mooncake trace, OpenAI requests or a --request-log",
+    )
     add("--replicas", dest="fleet_size", metavar="N", default="8", help="(default: 8)")
     add("--speedup", metavar="X", default="1", help="replay the trace X times as fast")
     add(
@@ -36,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also search for the most traffic that keeps 90%% of requests within the SLO",
     )
     add("--json", action="store_true", help="print JSON")
+    add(
+        "--report",
+        metavar="FILE",
+        help="also simulate `kvmesh experiment` under the first policy, and write its HTML report",
+    )
 
     add = parser.add_argument_group("hardware (default: an 8B model on H100s)").add_argument
     add("--profile", metavar="FILE|URL", help="a saved profile, or a live router to measure")

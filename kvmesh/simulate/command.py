@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -13,31 +12,37 @@ import msgspec
 
 from kvmesh import options
 from kvmesh.client import FleetClient
+from kvmesh.experiment.report import check_destination, write_report
+from kvmesh.experiment.simulated import simulate_arms
+from kvmesh.experiment.summary import summarise
+from kvmesh.flags import number, whole
 from kvmesh.simulate.arguments import POLICIES
-from kvmesh.simulate.profile import Profile, profile_of_fleet, read_profile
+from kvmesh.simulate.profile import RECORDS_PATH, Profile, profile_of_fleet, read_profile
 from kvmesh.simulate.run import SLO_SHARE, Setup, capacity, simulate_policy
 from kvmesh.simulate.tokenising import tokeniser
 from kvmesh.simulate.trace import Request, read_trace, write_file
 from kvmesh.tables import table
 from kvstore.errors import KVMeshError
 
-_SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 _MAX_TOKENS = 1 << 40
 
 
 def simulate(settings: Namespace) -> None:
     profile = _profile(settings)
-    size = settings.block_size and _whole("--block-size", settings.block_size, 1, 1 << 20)
-    trace = read_trace(Path(settings.trace), size, tokeniser(settings.tokenizer))
+    size = settings.block_size and whole("--block-size", settings.block_size, 1, 1 << 20)
+    path, page = Path(settings.trace), settings.report and Path(settings.report)
+    if page:
+        check_destination(page, path)
+    trace = read_trace(path, size, tokeniser(settings.tokenizer), keep_bodies=bool(page))
     setup = Setup(
         block_size=trace.block_size,
-        replicas=_whole("--replicas", settings.fleet_size, 1, 4096),
-        speedup=_number("--speedup", settings.speedup, 1e-6, 1e9),
+        replicas=whole("--replicas", settings.fleet_size, 1, 4096),
+        speedup=number("--speedup", settings.speedup, 1e-6, 1e9),
         profile=profile,
         baselines_share=settings.baselines_share,
-        routers=_whole("--routers", settings.routers, 1, 256),
-        prediction_error=_number("--prediction-error", settings.prediction_error, 0, 0.99),
-        slo_seconds=_number("--slo-ms", settings.slo_ms, 1e-3, 1e9) / 1e3,
+        routers=whole("--routers", settings.routers, 1, 256),
+        prediction_error=number("--prediction-error", settings.prediction_error, 0, 0.99),
+        slo_seconds=number("--slo-ms", settings.slo_ms, 1e-3, 1e9) / 1e3,
     )
     if settings.save_trace:
         trace.save(Path(settings.save_trace))
@@ -55,6 +60,9 @@ def simulate(settings: Namespace) -> None:
         "policies": policies,
     }
     print(json.dumps(report, indent=2) if settings.json else _text(policies, setup, len(requests)))
+    if page:
+        run = simulate_arms(path.name, requests, next(iter(policies)), setup)
+        print(write_report(summarise(run), page), file=sys.stderr)
 
 
 def _run(requests: list[Request], name: str, setup: Setup, search: bool) -> dict[str, Any]:
@@ -110,20 +118,21 @@ def _text(policies: dict[str, dict[str, Any]], setup: Setup, requests: int) -> s
 
 
 def _profile(settings: Namespace) -> Profile:
-    async def ask() -> Any:
+    async def measured() -> Profile:
         async with FleetClient(settings.profile, settings.admin_key) as client:
-            return await client.ask("/admin/replicas")
+            replicas = (await client.ask("/admin/replicas"))["replicas"]
+            return profile_of_fleet(replicas, (await client.ask(RECORDS_PATH))["records"])
 
     if not settings.profile:
         profile = Profile()
     elif "://" in settings.profile:
-        profile = profile_of_fleet(asyncio.run(ask())["replicas"])
+        profile = asyncio.run(measured())
     else:
         profile = read_profile(Path(settings.profile))
     changes: dict[str, float] = {}
     for name, least in (("engine_tokens", 1), ("host_tokens", 0), ("disk_tokens", 0)):
         if (text := getattr(settings, name)) is not None:
-            changes[name] = _whole(f"--{name.replace('_', '-')}", text, least, _MAX_TOKENS)
+            changes[name] = whole(f"--{name.replace('_', '-')}", text, least, _MAX_TOKENS)
     if settings.link is not None:
         if not profile.token_bytes:
             raise KVMeshError("--link needs token_bytes: save the profile, and fill that in.")
@@ -138,16 +147,3 @@ def _link(text: str) -> int:
     except ValueError:
         pass
     raise KVMeshError(f"--link must be bytes a second, such as 25GB, not {text!r}.")
-
-
-def _number(flag: str, text: str, least: float, most: float) -> float:
-    parts = re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?)([kmg]?)x?", text.strip().lower())
-    if not (parts and least <= (value := float(parts[1]) * _SUFFIXES[parts[2]]) <= most):
-        raise KVMeshError(f"{flag} must be a number from {least:g} to {most:g}, not {text!r}.")
-    return value
-
-
-def _whole(flag: str, text: str, least: int, most: int) -> int:
-    if not math.isclose(value := _number(flag, text, least, most), round(value)):
-        raise KVMeshError(f"{flag} must be a whole number, not {text!r}.")
-    return round(value)

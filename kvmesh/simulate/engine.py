@@ -27,6 +27,13 @@ class Job:
     progress: Progress
     on_first_token: Callable[[], None] = field(default=lambda: None)
     on_end: Callable[[], None] = field(default=lambda: None)
+    submitted: float = 0.0
+    started: float = 0.0
+    """When its first chunk was scheduled."""
+    transfer_seconds: float = 0.0
+    held_blocks: int = 0
+    """The most that any replica had of it when it arrived, if that was asked for."""
+    engine: "Engine | None" = None
     first_token: float | None = None
     ended: float | None = None
     restored: bool = False
@@ -65,12 +72,14 @@ class Engine:
         return max(self.pages.match(request.keys), self.store.match(request.keys))
 
     def submit(self, job: Job) -> None:
+        job.engine, job.submitted = self, self._clock.now
         self._waiting.append(job)
         self.reporter.activity.arrive(job.progress)
         self.reporter.changed()
 
         def restored(fetched_blocks: int) -> None:
             job.restored, job.fetched_blocks = True, fetched_blocks
+            job.transfer_seconds = self._clock.now - job.submitted
             self._wake()
 
         in_engine = self.pages.match(job.request.keys)
@@ -129,6 +138,7 @@ class Engine:
             if job in self._waiting:
                 self._waiting.remove(job)
                 self._prefilling.append(job)
+                job.started = self._clock.now
                 stall += self._use_adapter(job.request.adapter)
             end = min(job.progress.computed + budget, job.request.tokens)
             budget -= end - job.progress.computed
@@ -160,6 +170,7 @@ class Engine:
             start = max(self._clock.now, self._loading_until)
             self._loading_until = start + self._profile.load * (cached - in_engine) * size
             job.loading = True
+            job.transfer_seconds += self._loading_until - self._clock.now
             self._clock.at(self._loading_until, self._loaded, job)
         return True
 

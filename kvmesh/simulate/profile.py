@@ -13,6 +13,7 @@ _Seconds = Annotated[float, Meta(ge=0, le=3600)]
 _Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 _Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 _REFERENCE_BYTES = 128 << 10
+RECORDS_PATH = "/admin/requests?limit=1000"
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -42,6 +43,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     fetch_overhead: _Seconds = 1e-3
     adapter_slots: _Count = 8
     adapter_load: _Seconds = 0.05
+    handling: _Seconds = 0.0
+    """Outside the engine's scheduler: HTTP, tokenising and delivery. Added to every TTFT."""
 
     def step(self, tokens: int, pairs: int, context: float) -> float:
         computing = self.a * tokens + self.b * pairs
@@ -50,13 +53,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 def read_profile(path: Path) -> Profile:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Profile)
-    except (OSError, msgspec.DecodeError) as error:
-        raise KVMeshError(f"Cannot read the profile {path}: {error}") from None
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Profile, strict=False)
+    except (OSError, ValueError) as error:
+        raise KVMeshError(f"Cannot read the profile {path} as UTF-8 JSON: {error}") from None
 
 
-def profile_of_fleet(replicas: list[dict[str, Any]]) -> Profile:
-    """What a live fleet has measured of itself, from `/admin/replicas`."""
+def profile_of_fleet(replicas: list[dict[str, Any]], records: list[dict[str, Any]]) -> Profile:
+    """What a live fleet has measured of itself, from `/admin/replicas` and `RECORDS_PATH`."""
     if not (ready := [replica for replica in replicas if replica["ready"]]):
         raise KVMeshError("The fleet has no ready replica to take a profile from.")
     first = ready[0]
@@ -66,6 +69,7 @@ def profile_of_fleet(replicas: list[dict[str, Any]]) -> Profile:
         raise KVMeshError("The fleet has not measured itself yet: send it a few requests first.")
     size = first["identity"]["block_size"]
     tiers = {name: size * tier["capacity"] for name, tier in first["tiers"].items()}
+    handling = [r["routing_ms"] + r["delivery_ms"] for r in records if r["delivery_ms"] is not None]
     return Profile(
         name=f"{first['model']} on {first['device']}, measured",
         a=costs["a"],
@@ -84,4 +88,5 @@ def profile_of_fleet(replicas: list[dict[str, Any]]) -> Profile:
         load=costs["load"],
         fetch=costs["fetch"],
         fetch_overhead=costs["fetch_overhead"],
+        handling=statistics.median(handling or [0]) / 1e3,
     )

@@ -38,9 +38,17 @@ class Setup:
     seed: int = 0
 
 
-def replay(requests: Sequence[Request], policy: str, setup: Setup) -> list[Job]:
+def replay(
+    requests: Sequence[Request],
+    policy: str,
+    setup: Setup,
+    *,
+    fetch: bool = True,
+    note_held: bool = False,
+) -> list[Job]:
+    """Without `fetch`, kvmesh's stores have no peers."""
     clock, ours = Clock(), policy == "kvmesh"
-    engines = _engines(setup, clock, ours or setup.baselines_share, requests)
+    engines = _engines(setup, clock, ours or setup.baselines_share, fetch, requests)
     routers: Sequence[MeshRouter | RuleRouter]
     if ours:
         seeds = range(setup.seed, setup.seed + setup.routers)
@@ -52,6 +60,8 @@ def replay(requests: Sequence[Request], policy: str, setup: Setup) -> list[Job]:
     def arrive(number: int) -> None:
         request = requests[number]
         jobs.append(Job(request, Progress(str(number), request.tokens, arrived=clock.now)))
+        if note_held:
+            jobs[-1].held_blocks = max(engine.cached_blocks(request) for engine in engines)
         if number + 1 < len(requests):
             clock.at(requests[number + 1].arrival / setup.speedup, arrive, number + 1)
         routers[number % len(routers)].route(jobs[-1])
@@ -61,7 +71,9 @@ def replay(requests: Sequence[Request], policy: str, setup: Setup) -> list[Job]:
     return jobs
 
 
-def _engines(setup: Setup, clock: Clock, share: bool, requests: Sequence[Request]) -> list[Engine]:
+def _engines(
+    setup: Setup, clock: Clock, share: bool, fetch: bool, requests: Sequence[Request]
+) -> list[Engine]:
     profile, size = setup.profile, setup.block_size
     # A pool's memory is allocated at once, and room for more than the whole trace is never used.
     whole = sum(len(request.keys) for request in requests)
@@ -74,13 +86,14 @@ def _engines(setup: Setup, clock: Clock, share: bool, requests: Sequence[Request
         store: LocalStore | SharedStore
         if share:
             pools = BlockPool(host, clock=clock.read), BlockPool(disk, clock=clock.read)
-            store, reporter.peers = SharedStore(*pools, size, profile, clock), setup.replicas - 1
+            store = SharedStore(*pools, size, profile, clock)
+            reporter.peers = setup.replicas - 1 if fetch else 0
         else:
             store = LocalStore(LruCache(host), LruCache(disk), size, profile, clock)
         engines.append(Engine(profile, size, store, reporter, clock))
     shared = [engine.store for engine in engines if isinstance(engine.store, SharedStore)]
     for own in shared:
-        own.peers = [peer for peer in shared if peer is not own]
+        own.peers = [peer for peer in shared if fetch and peer is not own]
     return engines
 
 
@@ -93,7 +106,7 @@ def simulate_policy(requests: Sequence[Request], policy: str, setup: Setup) -> d
             continue
         progress = job.progress
         savings.add(costs, progress.prompt_tokens, progress.local_tokens + progress.peer_tokens)
-        ttfts.append(job.first_token - progress.arrived)
+        ttfts.append(job.first_token - progress.arrived + setup.profile.handling)
         if job.request.answer_tokens > 1:
             paces.append((job.ended - job.first_token) / (job.request.answer_tokens - 1))
     return {

@@ -1,17 +1,20 @@
-"""Reading Mooncake traces and logs of OpenAI requests, and saving either as a trace."""
+"""Reading Mooncake traces, OpenAI requests and routers' records, and saving any as a trace."""
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator
-from datetime import datetime
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from kvstore.errors import KVMeshError
 from router.conversation import Prompt
+from router.observe.record import Record, trace_line
 from router.prompts import Tokens
 
 MOONCAKE_BLOCK = 512
@@ -20,6 +23,7 @@ _DEFAULT_ANSWER = 256
 _Length = Annotated[int, Meta(ge=0, le=1 << 26)]
 _Time = Annotated[float, Meta(ge=0, le=1e15)]
 Tokenise = Callable[[Prompt], Tokens]
+T = TypeVar("T")
 
 
 class Line(msgspec.Struct, omit_defaults=True):
@@ -44,7 +48,7 @@ class _Logged(Prompt):
 
     body: "_Logged | None" = None
     request: "_Logged | None" = None
-    timestamp: _Time | datetime | None = None
+    timestamp: _Time | str | None = None
     tenant: str | int | None = None
     adapter: str | int | None = None
     model: str = ""
@@ -55,6 +59,19 @@ class _Logged(Prompt):
     max_tokens: _Length | None = None
 
 
+_WRAPPER_FIELDS = ("timestamp", "tenant", "adapter", "usage", "output_length", "url", "response")
+
+
+class Logged(NamedTuple):
+    """A request as it can be sent again."""
+
+    line: int
+    route: str
+    body: dict[str, Any]
+    knows_answer: bool
+    """Whether the log says how long its answer really was."""
+
+
 class Request(NamedTuple):
     arrival: float
     tokens: int
@@ -62,25 +79,30 @@ class Request(NamedTuple):
     keys: list[bytes]
     tenant: str = ""
     adapter: str = ""
+    logged: Logged | None = None
 
 
 class Trace(NamedTuple):
     lines: list[Line]
     block_size: int
+    logged: Sequence[Logged] = ()
+    """For each line, if it is a log and they were asked for."""
 
     def requests(self) -> list[Request]:
         """In order of arrival. Tenants and adapters share no blocks, whatever their ids."""
-        lines = sorted(self.lines, key=lambda line: line.timestamp)
+        lines = sorted(zip_longest(self.lines, self.logged), key=lambda pair: pair[0].timestamp)
         numbers: dict[tuple[bytes, int], bytes] = {}
         requests = []
-        for line in lines:
+        for line, logged in lines:
             tenant, adapter = _name(line.tenant), _name(line.adapter)
             key, keys = msgspec.json.encode((tenant, adapter)), []
             for block in line.hash_ids:
                 keys.append(key := numbers.setdefault((key, block), b"%d" % len(numbers)))
-            arrival = (line.timestamp - lines[0].timestamp) / 1e3
+            arrival = (line.timestamp - lines[0][0].timestamp) / 1e3
             answer = max(line.output_length, 1)
-            requests.append(Request(arrival, line.input_length, answer, keys, tenant, adapter))
+            requests.append(
+                Request(arrival, line.input_length, answer, keys, tenant, adapter, logged)
+            )
         return requests
 
     def save(self, path: Path) -> None:
@@ -96,37 +118,67 @@ def write_file(path: Path, content: bytes) -> None:
         raise KVMeshError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def read_trace(path: Path, block_size: int | None, tokenise: Tokenise) -> Trace:
+def read_trace(
+    path: Path, block_size: int | None, tokenise: Tokenise, keep_bodies: bool = False
+) -> Trace:
     lines: list[Line] = []
-    log: _Log | None = None
+    logged: list[Logged] = []
+    convert: Callable[[str], Line | None] | None = None
+    is_log = False
     for number, text in _numbered(path):
         try:
-            if not lines and not {"hash_ids", "input_length"} & _fields(text):
-                block_size = block_size or LOG_BLOCK
-                log = _Log(block_size, tokenise)
-            line = log.convert(text) if log else msgspec.json.decode(text, type=Line)
+            if convert is None:
+                fields = _fields(text)
+                if "prefix_group" in fields:
+                    convert = _from_record
+                elif is_log := not {"hash_ids", "input_length"} & fields:
+                    block_size = block_size or LOG_BLOCK
+                    convert = _Log(block_size, tokenise).convert
+                else:
+                    convert = partial(_decode, kind=Line)
+            if not (line := convert(text)):
+                continue
             block_size = block_size or line.block_size or MOONCAKE_BLOCK
             _check_blocks(line, block_size)
+            if is_log and keep_bodies:
+                logged.append(_as_sent(number, text))
         except (ValueError, RecursionError) as error:
             raise KVMeshError(f"{path}, line {number}: {error}") from None
         lines.append(line)
     if not (lines and block_size):
-        raise KVMeshError(f"{path} has no requests.")
-    return Trace(lines, block_size)
+        hint = " with block ids: start the router with --record-blocks" if convert else ""
+        raise KVMeshError(f"{path} has no requests{hint}.")
+    return Trace(lines, block_size, logged)
 
 
-def _numbered(path: Path) -> Iterator[tuple[int, bytes]]:
+def _numbered(path: Path) -> Iterator[tuple[int, str]]:
     try:
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8") as file:
             for number, text in enumerate(file, 1):
-                if text := text.removeprefix(b"\xef\xbb\xbf").strip():
+                # Files that were joined have a byte-order mark at the start of each.
+                if text := text.removeprefix("\ufeff").strip():
                     yield number, text
     except OSError as error:
         raise KVMeshError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise KVMeshError(f"{path} is not UTF-8 text: unpack it, or save it as UTF-8.") from None
 
 
-def _fields(text: bytes) -> set[str]:
-    return set(msgspec.json.decode(text, type=dict[str, Any]))
+def _decode(text: str, kind: type[T]) -> T:
+    """Dataframes and log stores write 12 as 12.0 or "12"."""
+    return msgspec.json.decode(text, type=kind, strict=False)
+
+
+def _fields(text: str) -> set[str]:
+    if text.startswith("[") or text == "{":
+        raise ValueError("it must have one whole JSON object on each line, as `jq -c` writes")
+    return set(_decode(text, dict[str, Any]))
+
+
+def _from_record(text: str) -> Line | None:
+    """A line of a router's --request-log."""
+    fields = trace_line(_decode(text, Record))
+    return msgspec.convert(fields, Line) if fields else None
 
 
 def _check_blocks(line: Line, size: int) -> None:
@@ -137,6 +189,19 @@ def _check_blocks(line: Line, size: int) -> None:
             f"{len(line.hash_ids)} hash_ids are too many for {line.input_length} tokens "
             f"in blocks of {size}: give --block-size"
         )
+
+
+def _as_sent(number: int, text: str) -> Logged:
+    outer = msgspec.json.decode(text)
+    bare = {name: value for name, value in outer.items() if name not in _WRAPPER_FIELDS}
+    body = outer.get("body") or outer.get("request") or bare
+    if "messages" in body:
+        is_anthropic = "system" in body or str(outer.get("url")).endswith("/v1/messages")
+        route = "/v1/messages" if is_anthropic else "/v1/chat/completions"
+    else:
+        route = "/v1/responses" if "input" in body else "/v1/completions"
+    answer = (outer.get("usage") or {}).get("completion_tokens") or outer.get("output_length")
+    return Logged(number, route, body, bool(answer))
 
 
 def _name(value: str | int | None) -> str:
@@ -151,8 +216,8 @@ class _Log:
         self._ids: dict[bytes, int] = {}
         self._last = -1e3
 
-    def convert(self, text: bytes) -> Line:
-        outer = msgspec.json.decode(text, type=_Logged)
+    def convert(self, text: str) -> Line:
+        outer = _decode(text, _Logged)
         request = outer.body or outer.request or outer
         tokens, more = self._tokenise(request)
         if not (tokens or more):
@@ -172,10 +237,15 @@ class _Log:
         self._last = self._milliseconds(outer.timestamp)
         return Line(self._last, len(tokens) + more, answer, ids, outer.tenant, outer.adapter)
 
-    def _milliseconds(self, stamp: float | datetime | None) -> float:
+    def _milliseconds(self, stamp: float | str | None) -> float:
         if stamp is None:
             return self._last + 1e3
-        if isinstance(stamp, datetime):
-            return 1e3 * stamp.timestamp()
-        is_unix_seconds = 1e9 <= stamp < 1e11
-        return 1e3 * stamp if is_unix_seconds else stamp
+        if isinstance(stamp, str) and not stamp.replace(".", "", 1).isdecimal():
+            try:
+                when = msgspec.convert(stamp, datetime)
+            except msgspec.ValidationError:
+                raise ValueError(f"its timestamp {stamp[:40]!r} is not in RFC 3339") from None
+            return 1e3 * when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+        number: float = msgspec.convert(stamp, _Time, strict=False)
+        is_unix_seconds = 1e9 <= number < 1e11
+        return 1e3 * number if is_unix_seconds else number

@@ -1,13 +1,18 @@
 import argparse
 import json
+import re
 
+import msgspec
 import pytest
 
 from kvmesh.simulate.arguments import POLICIES, add_arguments
 from kvmesh.simulate.command import simulate
-from kvmesh.simulate.profile import Profile
+from kvmesh.simulate.profile import Profile, read_profile
 from kvmesh.simulate.rules import RULES
+from kvmesh.simulate.tokenising import tokeniser
+from kvmesh.simulate.trace import read_trace
 from kvstore.errors import KVMeshError
+from router.observe.record import Record
 from testbed.workloads import conversations, write_lines
 
 
@@ -120,10 +125,11 @@ def test_a_log_of_requests_is_saved_with_no_prompt_and_replays_alike(run, tmp_pa
     assert run(saved.read_text(), "--policy", "kvmesh") == result
 
 
-def test_a_saved_profile_can_be_edited_and_used(run, tmp_path):
+@pytest.mark.parametrize("field", ["overhead", "handling"])
+def test_a_saved_profile_can_be_edited_and_used(run, tmp_path, field):
     path, flags = tmp_path / "profile.json", ([line(0, range(4))], "--policy", "kvmesh")
     before = run(*flags, "--save-profile", path)["kvmesh"]["ttft_ms"]["mean"]
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"overhead": 1.0}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {field: 1.0}))
     assert run(*flags, "--profile", path)["kvmesh"]["ttft_ms"]["mean"] == pytest.approx(
         before + 1e3
     )
@@ -163,3 +169,54 @@ def test_a_bad_flag_is_named(run, flags):
 def test_an_empty_trace_is_refused(run):
     with pytest.raises(KVMeshError, match="has no requests"):
         run("\n")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "  \r\n\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: re.sub(r"\d+", r"\g<0>.0", text),
+        lambda text: re.sub(r"\d+", r'"\g<0>"', text),
+    ],
+    ids=["windows", "old mac", "floats", "numbers as text"],
+)
+@pytest.mark.parametrize("kind", [line(0, [1, 2]), {"prompt": "words", "max_tokens": 10}])
+def test_traces_and_logs_read_alike_however_they_were_saved(tmp_path, kind, saved):
+    path = write_lines(tmp_path / "trace", [kind | {"timestamp": when} for when in (0, 1500)])
+    clean = read_trace(path, None, tokeniser(None)).requests()
+    path.write_text(saved(path.read_text()), "utf-8")
+    assert read_trace(path, None, tokeniser(None)).requests() == clean
+    assert (clean[1].arrival, clean[1].answer_tokens) == (1.5, 10)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json.dumps([line(0, [1])]).encode(), "object on each line"),
+        (json.dumps(line(0, [1]), indent=2).encode(), "object on each line"),
+        (json.dumps(line(0, [1])).encode("utf-16"), "not UTF-8"),
+        (b'{"prompt": "a", "timestamp": "01/02/2027"}', "line 1: its timestamp '01/02/2027'"),
+    ],
+)
+def test_a_file_in_another_form_says_what_to_do(tmp_path, content, cause):
+    (path := tmp_path / "trace").write_bytes(content)
+    with pytest.raises(KVMeshError, match=cause):
+        read_trace(path, None, tokeniser(None))
+
+
+def test_a_profile_saved_on_windows_is_read(tmp_path):
+    (path := tmp_path / "profile").write_text('{"step_tokens": 512.0}\r\n', "utf-8-sig")
+    assert read_profile(path) == Profile(step_tokens=512)
+
+
+def test_a_routers_request_log_is_a_trace(run):
+    def record(when, **more):
+        fields = {"id": "", "tenant": "t", "model": "m", "prompt_tokens": 33, "prefill_ms": 1}
+        return msgspec.to_builtins(Record(time=when, **fields | more))
+
+    blocks = {"block_size": 16, "block_ids": [7, 8]}
+    log = [record(1, prefill_ms=None), record(2, **blocks), record(3, **blocks)]
+    assert run(log, "--policy", "kvmesh")["kvmesh"]["token_reuse"] == 32 / 66
+    with pytest.raises(KVMeshError, match="--record-blocks"):
+        run([record(1)])
