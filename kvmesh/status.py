@@ -1,11 +1,23 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from kvmesh.client import show
 from kvmesh.tables import table
 
-_HEADER = ["replica", "state", "pid", "model", "weights", "device", "blocks used", "peers", "queue"]
+_HEADER = [
+    "replica",
+    "state",
+    "pid",
+    "model",
+    "weights",
+    "device",
+    "blocks used",
+    "peers",
+    "queue",
+    "host",
+]
 
 
 def status(settings: Namespace) -> None:
@@ -53,4 +65,5 @@ def _row(replica: dict[str, Any]) -> list[object]:
         f"{blocks['capacity'] - blocks['free']} of {blocks['capacity']}",
         ", ".join(f"{count} by {how}" for how, count in replica["transports"].items()) or 0,
         f"{replica['queue_ms']:.0f} ms",
+        urlsplit(replica["url"]).hostname,
     ]

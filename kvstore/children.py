@@ -46,19 +46,21 @@ def child_process(
 
 @contextlib.contextmanager
 def kept_process(
-    command: Sequence[str], folder: Path, grace_seconds: float, **options: Any
+    command: Sequence[str], folders: Sequence[Path], grace_seconds: float, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """For a command that starts processes of its own. They all end with it, and `folder` goes.
+    """For a command that starts processes of its own. They all end with it, and `folders` go.
 
     That holds even if this process gets SIGKILL. The status for a signal is 128 and its number.
     """
     with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)  # In case the keeper is killed.
+        for folder in folders:  # In case the keeper is killed.
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
         keeper = stack.enter_context(
             subprocess.Popen(_KEEPER, stdin=subprocess.PIPE, start_new_session=True, **options)
         )
         assert keeper.stdin
-        keeper.stdin.write(json.dumps({"command": command, "folder": str(folder)}).encode() + b"\n")
+        job = {"command": command, "folders": list(map(str, folders))}
+        keeper.stdin.write(json.dumps(job).encode() + b"\n")
         keeper.stdin.flush()
         try:
             yield keeper
@@ -75,7 +77,7 @@ def kept_process(
 def temporary_folder(prefix: str) -> Iterator[Path]:
     """It is removed even if this process gets SIGKILL."""
     folder = Path(tempfile.mkdtemp(prefix=prefix))
-    with kept_process([], folder, 0, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+    with kept_process([], [folder], 0, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         yield folder
 
 

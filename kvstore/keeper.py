@@ -1,4 +1,4 @@
-"""A program that runs a command, and leaves none of its processes and none of its folder.
+"""A program that runs a command, and leaves none of its processes and none of its folders.
 
 It reads the job as one line of JSON, and cleans up when the command ends or its input closes,
 which happens however its starter dies. It is run by path, with the standard library alone.
@@ -24,6 +24,7 @@ _CLEANERS_SECONDS, _SWEEP_SECONDS = 5, 30
 
 def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If inherited as ignored, it is never sent.
     job = json.loads(sys.stdin.buffer.readline())
     _adopt_orphans()
     # Twice over, because Ray kills an ending actor's own children outright.
@@ -33,7 +34,8 @@ def main() -> int:
         threading.Thread(target=_hang_up_at_end_of_input, daemon=True).start()
     status = _wait_for(child)
     _kill_descendants()
-    shutil.rmtree(job["folder"], ignore_errors=True)
+    for folder in job["folders"]:
+        shutil.rmtree(folder, ignore_errors=True)
     return status
 
 

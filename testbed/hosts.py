@@ -2,11 +2,7 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
-import sys
-
-import pytest
 
 from kvstore.children import child_process
 from testbed.fleets import wait_until
@@ -16,22 +12,13 @@ HERE = "192.0.2.1"
 _OWN_SYS = ["unshare", "-m", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "-"]
 
 
-def run_isolated(path, *options):
-    """Runs the tests in a file in a new namespace, and says whether they passed."""
-    trial = ["unshare", "-rn", *_OWN_SYS, "ip", "link", "add", "switch", "type", "bridge"]
-    if not shutil.which("ip") or subprocess.run(trial).returncode:
-        pytest.skip("needs iproute2, network namespaces and bridges")
-    tests = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", path, *options]
-    return subprocess.run(["unshare", "-rn", *tests]).returncode == 0
-
-
 class Switch(contextlib.ExitStack):
     """This process is the host at HERE."""
 
     def __init__(self):
         super().__init__()
         devices = subprocess.check_output(["ip", "-brief", "link"], text=True)
-        assert "UP" not in devices, "use run_isolated"
+        assert "UP" not in devices, "use testbed.namespaces.isolated"
         _ip("link add switch type bridge")
         _plug_in(HERE, "switch")
 

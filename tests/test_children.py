@@ -11,7 +11,7 @@ STARTER = """
 import sys
 from kvstore.children import kept_process, socket_folder
 folder = socket_folder()
-with kept_process([sys.executable, "-c", sys.argv[1], str(folder)], folder, 5) as process:
+with kept_process([sys.executable, "-c", sys.argv[1], str(folder)], [folder], 5) as process:
     process.wait()
 """
 # It has shared memory, and a daemon that ignores SIGTERM and leaves its session and its parent.

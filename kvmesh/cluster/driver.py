@@ -43,7 +43,9 @@ class Cluster:
     def __init__(self, ray: ModuleType, is_private: bool) -> None:
         self.is_private, self.errors = is_private, ray.exceptions
         self._ray = ray
-        self._actor_class = ray.remote(max_restarts=-1, max_task_retries=-1, enable_task_events=False)(ReplicaActor)
+        self._actor_class = ray.remote(
+            max_restarts=-1, max_task_retries=-1, enable_task_events=False
+        )(ReplicaActor)
 
     async def nodes(self) -> list[Node]:
         return [

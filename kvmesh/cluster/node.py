@@ -116,7 +116,7 @@ def own_node(host: str, arguments: Sequence[str], leaves: bool = True) -> Iterat
         tempfile.TemporaryFile() as output,
         kept_process(
             [*program, *_ARGUMENTS, f"--temp-dir={folder}", *arguments],
-            folder,
+            [folder],
             REPLICA_DRAIN_SECONDS + RAYLET_STOP_SECONDS if leaves else 0,
             env=_environment(folder),
             cwd=folder,

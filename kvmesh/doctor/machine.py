@@ -105,7 +105,7 @@ def _probe() -> tuple[dict[str, Any], str]:
         (folder / "output").open("w+", errors="replace") as output,
         kept_process(
             [sys.executable, "-P", "-m", "kvmesh.doctor.probe"],
-            folder,
+            [folder],
             0,
             env=os.environ | {"PYTHONPATH": import_path()},
             stdout=output,

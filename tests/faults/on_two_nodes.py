@@ -4,6 +4,7 @@ import ipaddress
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,6 +13,7 @@ from redis import Redis
 from kvmesh.private_redis import private_redis
 from testbed.fleets import Fleet, alive, run_kvmesh, wait_until
 from testbed.hosts import HERE, Switch
+from testbed.namespaces import needs
 
 HEAD, OTHER = "192.0.2.2", "192.0.2.3"
 RAY, MODEL, REPLICAS = f"{HEAD}:6380", "tests/tiny", ["replica-0", "replica-1"]
@@ -38,24 +40,35 @@ def traces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def nodes(hosts, tiny_model, traces, tmp_path_factory):
-    """Each has the model at a path of its own. A lost node is noticed in seconds."""
+def start_node(hosts, tiny_model, traces, tmp_path_factory):
+    """Each has the model at a path of its own."""
+
+    def start(nodes, host):
+        folder = tmp_path_factory.mktemp("node")
+        role = ["--head", "--host", "auto"] if host == HEAD else ["--ray", RAY]
+        own = {"HF_HUB_CACHE": hub_cache_with(tiny_model, folder), "HF_HUB_OFFLINE": "1"}
+        trace = ["strace", "-Dfs0", "--seccomp-bpf", "-e", "connect", "-o", traces / folder.name]
+        with (log := folder / "log").open("w") as output:
+            node = nodes.start(
+                host,
+                *("node", *role, "--", "--num-cpus", 1),
+                prefix=[*hosts[host], *(trace if shutil.which("strace") else ())],
+                env=nodes.environment | own,
+                stderr=output,
+            )
+        wait_until(lambda: log.read_text() or node.poll() is not None, 120)
+        assert f"The node at {host} is up" in log.read_text()
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def nodes(start_node):
+    """A lost one is noticed in seconds."""
     quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
     with Fleet(RAY_AUTH_TOKEN=TOKEN, **quick) as nodes:
-        for host, role in ((HEAD, ["--head", "--host", "auto"]), (OTHER, ["--ray", RAY])):
-            folder = tmp_path_factory.mktemp("node")
-            own = {"HF_HUB_CACHE": hub_cache_with(tiny_model, folder), "HF_HUB_OFFLINE": "1"}
-            trace = ["strace", "-Dfs0", "--seccomp-bpf", "-e", "connect", "-o", traces / host]
-            with (log := folder / "log").open("w") as output:
-                node = nodes.start(
-                    host,
-                    *("node", *role, "--", "--num-cpus", 1),
-                    prefix=[*hosts[host], *(trace if shutil.which("strace") else ())],
-                    env=nodes.environment | own,
-                    stderr=output,
-                )
-            wait_until(lambda: log.read_text() or node.poll() is not None, 120)  # noqa: B023
-            assert f"The node at {host} is up" in log.read_text()
+        start_node(nodes, HEAD)
+        start_node(nodes, OTHER)
         yield nodes
 
 
@@ -157,6 +170,18 @@ def test_a_lost_nodes_replica_starts_on_the_other(fleet, nodes, traffic, wait_sh
     wait_sharing(fleet, *reversed(REPLICAS))
 
 
+def test_scaling_uses_a_new_node_whose_replica_drains_on_sigterm(fleet, nodes, start_node, traffic):
+    start_node(nodes, OTHER)
+    fleet.command("scale", 3)
+    assert hosts_of(fleet)["replica-2"] == OTHER
+    traffic.ask(fleet, "replica-2")
+    with ThreadPoolExecutor(1) as client:
+        running = client.submit(fleet.complete, "hi", "replica-2", max_tokens=300)
+        wait_until(lambda: fleet.replicas()["replica-2"]["decoding"])
+        nodes.processes[OTHER].terminate()
+    assert (len(running.result().tokens), nodes.processes[OTHER].wait(60)) == (300, 0)
+
+
 def test_a_stopped_fleet_leaves_the_cluster_running_and_empty(fleet, nodes):
     started = fleet.process_tree("serve")
     fleet.processes["serve"].terminate()
@@ -165,9 +190,9 @@ def test_a_stopped_fleet_leaves_the_cluster_running_and_empty(fleet, nodes):
     assert nodes.processes[HEAD].poll() is None
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@needs("strace")
 def test_the_nodes_contacted_nobody_else(nodes, traces):
-    calls = (traces / HEAD).read_text() + (traces / OTHER).read_text()
+    calls = "".join(trace.read_text() for trace in traces.iterdir())
     found = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
     assert {a for a in found if not ipaddress.ip_address(a).is_loopback} == {HERE, HEAD, OTHER}
 

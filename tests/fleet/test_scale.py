@@ -81,7 +81,7 @@ def test_sigkill_leaves_no_process_folder_or_shared_memory(fleet, adapters):
     fleet.load_adapter("sql", adapters[0][0])
     temporary = Path(fleet.environment["TMPDIR"])
     started = fleet.process_tree("serve")
-    files = [*temporary_files(started), *temporary.glob("kvmesh-*")]
+    files = [*temporary_files(started), *temporary.rglob("kvmesh-*")]
     assert all(any(part in str(file) for file in files) for part in ("-redis-", "-adapters-"))
     secrets = {process.environ().get("RAY_AUTH_TOKEN") for process in started} - {None}
     assert secrets
@@ -89,3 +89,4 @@ def test_sigkill_leaves_no_process_folder_or_shared_memory(fleet, adapters):
     fleet.processes["serve"].kill()
     wait_until(lambda: not alive(started), 15)
     assert list(filter(os.path.exists, files)) == []
+    assert [path for path in temporary.rglob("*") if not path.is_dir()] == []

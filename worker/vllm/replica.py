@@ -90,12 +90,12 @@ def _kept_for_another(listener: socket.socket) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _running(command: list[str], variables: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
-    folder = socket_folder()
+    sockets, files = socket_folder(), Path(tempfile.mkdtemp(prefix="kvmesh-vllm-"))
     with kept_process(
         [*SERVE, *command],
-        folder,
+        [sockets, files],
         _GRACE_SECONDS,
-        env={"VLLM_RPC_BASE_PATH": str(folder)} | variables,
+        env={"VLLM_RPC_BASE_PATH": str(sockets)} | variables | {"TMPDIR": str(files)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
