@@ -103,7 +103,9 @@ class Proxy:
         query = Query(
             record.id, caller.tenant, call.path, body, salt, target.adapter, cache or "shared"
         )
-        self._journal.begin(journey := Journey(record, started, shape, target.pin is not None))
+        shares = cache != "local" and self._shares(caller.tenant)
+        journey = Journey(record, started, shape, target.pin is not None, shares)
+        self._journal.begin(journey)
         try:
             with self._seat.using(target.adapter):
                 return await self._place(call, query, target, journey)
@@ -117,6 +119,11 @@ class Proxy:
             raise
         finally:
             self._journal.end(journey)
+
+    def _shares(self, tenant: str) -> bool:
+        control = self._seat.record
+        unshared = control.unshared_tenants
+        return not unshared or control.owner(tenant) not in map(control.owner, unshared)
 
     def _target(self, call: web.Request, caller: Caller, model: str) -> Target:
         pin = call.headers.get(REPLICA_HEADER) if caller.may_pin else None

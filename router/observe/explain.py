@@ -99,8 +99,11 @@ class Explainer:
                 tiers["engine"] = size * replica.sent.in_engine(keys)
             rows.append(_row(replica, tiers if holding is not None else None, quote))
             remembered = self._history.seen(keys, time.monotonic())
+            # A store also remembers what it was asked for and never got to compute.
+            if holding and any(tier.evicted for tier in replica.status.tiers):
+                remembered = max(remembered, holding.seen)
             cached = max([cached, *tiers.values()])
-            seen = max(seen, cached, size * remembered, size * holding.seen if holding else 0)
+            seen = max(seen, cached, size * remembered)
             reusable = max(reusable, size * len(keys))
         return {
             "tenant": query.tenant,

@@ -13,6 +13,8 @@ from router.placement import Booking, Whereabouts
 from router.replica import Replica
 
 ENGINE_TIER = "engine"
+# After a longer wait, what the index said at the start may have been evicted since.
+_FRESH_SECONDS = 1.0
 
 
 class Shape(NamedTuple):
@@ -30,7 +32,15 @@ class Shape(NamedTuple):
 
 
 class Journey:
-    def __init__(self, record: Record, started: float, shape: Shape, pinned: bool = False) -> None:
+    def __init__(
+        self,
+        record: Record,
+        started: float,
+        shape: Shape,
+        pinned: bool = False,
+        shares: bool = True,
+    ) -> None:
+        """`shares` is false if its header or its tenant's switch keeps it from peers."""
         self.record, self.started = record, started
         self.replica: Replica | None = None
         self.found: Whereabouts = {}
@@ -41,7 +51,7 @@ class Journey:
         self.ended: float | None = None
         self.reported = asyncio.Event()
         self.settled = asyncio.Event()
-        self._shape, self._pinned = shape, pinned
+        self._shape, self._pinned, self._shares = shape, pinned, shares
         self._costs = CostModel()
         self._reports: list[Report] = []
         self._endings: list[Ending] = []
@@ -137,10 +147,20 @@ class Journey:
                     total[tier] = total.get(tier, 0) + tokens
         if (in_engine := record.local_tokens - sum(local.values())) > 0:
             local[ENGINE_TIER] = in_engine
-        if record.cache == "local" or not replica.can_fetch:  # Then it never asked its peers.
-            elsewhere = max((self._held(r) for r in self.found if r is not replica), default=0)
-            unused = elsewhere - record.reused_tokens - record.recomputed_tokens
-            record.declined_tokens = max(record.declined_tokens, unused)
+        held = self._still_held(replica, self.waited + reports[0].queue_ms / 1e3)
+        unused = min(held, record.prompt_tokens) - record.reused_tokens - record.recomputed_tokens
+        record.declined_tokens = max(record.declined_tokens, unused)
+
+    def _still_held(self, chosen: Replica, waited: float) -> int:
+        """Tokens that a replica had, though the chosen one may never have heard of them."""
+        most = 0
+        for replica, seen in self.found.items():
+            if self._shares and replica.can_fetch and chosen.can_fetch and seen.stored is not None:
+                most = max(most, self._held(replica) if waited < _FRESH_SECONDS else 0)
+            elif replica is not chosen:
+                sent = replica.block_size * replica.sent.match(seen.keys)
+                most = max(most, self._held(replica), sent)
+        return most
 
     def _describe_times(self, record: Record) -> None:
         if self.sent is None:

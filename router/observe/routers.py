@@ -106,6 +106,7 @@ class Routers:
         async with self._redis.pipeline() as batch:
             batch.zadd(self._key, {self._url: now + _LIFETIME_SECONDS})
             batch.zremrangebyscore(self._key, "-inf", now)
+            batch.zremrangebyscore(self._key, now + 2 * _LIFETIME_SECONDS, "+inf")
             batch.expire(self._key, _LIFETIME_SECONDS)
             batch.zrange(self._key, 0, -1)
             try:

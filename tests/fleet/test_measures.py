@@ -239,7 +239,7 @@ def test_evictions_are_counted_audited_and_explained(fleet, new_prompt):
     assert (own["host"], found["never_seen_tokens"], found["tail_tokens"]) == (0, 256, 2)
     # vLLM's own cache has no quota, and still has the prompt.
     assert found["evicted_tokens"] + own.get("engine", 0) == 512
-    assert send(fleet, old, "b", key="small-key")[1]["evicted_tokens"] == 512
+    assert send(fleet, old, "b", key="small-key")[1]["evicted_tokens"] == found["evicted_tokens"]
 
 
 def test_explain_says_what_is_where_and_what_each_replica_would_cost(fleet, new_prompt):

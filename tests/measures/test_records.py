@@ -42,9 +42,11 @@ class Bench:
         self.journal = Journal(RouterSettings(redis_url="", state_dir=None, **settings))
         self.replica = replica_named("a")
 
-    def begin(self, keys=(), waited=0.0, ago=0.0):
+    def begin(self, keys=(), waited=0.0, ago=0.0, shares=True):
         record = Record(id=uuid.uuid4().hex, tenant="acme", model="model", base_model="model")
-        self.journal.begin(journey := Journey(record, time.monotonic() - ago, Shape()))
+        self.journal.begin(
+            journey := Journey(record, time.monotonic() - ago, Shape(), shares=shares)
+        )
         self.book(journey, self.replica, keys, waited)
         return journey
 
@@ -122,6 +124,21 @@ async def test_a_miss_is_an_eviction_only_if_the_prefix_had_been_computed_by_the
     assert (await bench.finish(beside, prompt_tokens=129)).evicted_tokens == 0
     failed = await bench.finish(bench.begin(keys[:4]), prompt_tokens=65, recomputed_tokens=64)
     assert (failed.recomputed_tokens, failed.evicted_tokens) == (64, 0)
+
+
+@pytest.mark.parametrize(
+    ("listed", "shares", "waited", "declined"),
+    [(4, True, 0, 64), (None, True, 0, 64), (0, False, 0, 64), (0, True, 0, 0), (4, True, 5, 0)],
+    ids=["peer unreachable", "Redis away", "sharing off", "evicted", "evicted while it waited"],
+)
+async def test_what_a_peer_still_holds_was_not_evicted(listed, shares, waited, declined):
+    bench, keys, peer = Bench(), chain_of(4).keys, replica_named("b")
+    bench.journal.history.add(keys, 0)
+    peer.sent.insert(keys)
+    journey = bench.begin(keys, waited, shares=shares)
+    journey.found[peer] = Sighting(keys, 65, listed, known=listed or 0)
+    record = await bench.finish(journey, prompt_tokens=65)
+    assert (record.declined_tokens, record.evicted_tokens) == (declined, 64 - declined)
 
 
 def test_history_mistakes_no_new_prompt_for_an_old_one():
