@@ -41,6 +41,7 @@ test-vllm: vllm .venv-vllm/newest/installed
 	PYTHONPATH=.venv-vllm/newest $(VLLM_TEST) tests/vllm/in_process
 	$(VLLM_TEST) --engine vllm tests/vllm tests/fleet \
 	  $(foreach name,serve demo cuda control,--ignore tests/fleet/test_$(name).py)
+	$(VLLM_TEST) --engine vllm tests/faults/test_workers.py tests/faults/test_security.py
 
 bench-vllm: vllm .venv-lmcache/installed
 	.venv-vllm/bin/python benchmarks/vllm_cache.py

@@ -22,6 +22,10 @@ def outgoing_body(
     fields: dict[str, object], route: str, request_id: str, model: str, salt: str
 ) -> bytes:
     kept = {k: v for k, v in fields.items() if k not in _ROUTERS_FIELDS}
+    for name, value in kept.items():
+        # vLLM cannot pass a larger one to its engine, and answers 500.
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            raise ApiError(400, f"{name[:200]!r} is out of range.")
     for name in kept.keys() & _CONVERSATIONS:
         _screen_media(kept[name])
     if route == "/v1/responses":  # There vLLM ignores the x-request-id header.

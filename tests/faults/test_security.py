@@ -62,7 +62,7 @@ def fleet(tiny_model, flags, tmp_path_factory):
         assert "s3cret" not in f"{commands} {fleet.command('status', '--json')}"
         redis.process.kill()
     assert "s3cret" not in log.read_text()
-    assert "Traceback" not in log.read_text()
+    assert "\nTraceback" not in log.read_text()  # vLLM prints its own after a prefix.
 
 
 def call_store(fleet, method, request, secret="cluster-s3cret"):
@@ -157,34 +157,47 @@ def test_a_body_just_within_the_depth_limit_is_served(fleet):
     assert len(fleet.complete("hi", key=KEY, extra=nested).tokens) == 8
 
 
-WRONG = [
-    None,
-    True,
-    -1,
-    1e308,
-    2**70,
-    "",
-    "\0",
-    [],
-    [[]],
-    [None],
-    [-1, 2**40],
-    {},
-    {"a": [1]},
-    [{}],
+WRONG = [None, True, -1, 1e308, 2**40, 2**70, "", "\0", [], [[]], [None], [-1, 2**40], {}, [{}]]
+WRONG += [{"a": [1]}, {"-1": 1}, {"9999": 1}]
+SAMPLING = "stop stop_token_ids allowed_token_ids bad_words seed n top_k top_p min_p temperature"
+SAMPLING += " logprobs top_logprobs prompt_logprobs logit_bias min_tokens truncate_prompt_tokens"
+SAMPLING += " cache_salt stream_options chat_template_kwargs add_special_tokens model"
+TEXT = [{"type": "text", "text": "hi"}]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+SOUND = {
+    "/v1/completions": {"prompt": [[5, 6]], "max_tokens": 1},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 1},
+    "/v1/messages": {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 1},
+    "/v1/responses": {"input": [{"role": "user", "content": "hi"}], "max_output_tokens": 1},
+    "/tokenize": {"prompt": "hi"},
+}
+EXTRAS = [
+    {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}},
+    {"structured_outputs": {"choice": ["a"]}},
+    {"messages": [{"role": "assistant", "tool_calls": [CALL]}]},
 ]
 
 
-@pytest.mark.parametrize("chat", [False, True])
-def test_no_field_of_a_wrong_type_gives_a_5xx(fleet, chat):
-    route = "/v1/chat/completions" if chat else "/v1/completions"
-    message = {"role": "user", "content": "hi"}
-    sound = {"model": "tiny", "max_tokens": 1} | (
-        {"messages": [message]} if chat else {"prompt": "hi"}
-    )
-    fields = "model prompt messages tools stop seed n top_k top_p temperature logprobs top_logprobs"
-    fields += " logit_bias cache_salt stream_options chat_template_kwargs add_special_tokens"
-    bodies = [sound | {field: value} for field in fields.split() for value in WRONG]
-    bodies += [sound | {"messages": [message | {f: v}]} for f in message for v in WRONG if chat]
-    for body in bodies:
-        assert fleet.call(route, body, fleet.headers(KEY)).status < 500, body
+def spoilt(value):
+    """Copies of it in which one part, at any depth, is wrong."""
+    for place in value if isinstance(value, dict) else range(len(value)):
+        inner = spoilt(value[place]) if isinstance(value[place], dict | list) else ()
+        for wrong in (*WRONG, *inner):
+            (changed := value.copy())[place] = wrong
+            yield changed
+
+
+@pytest.mark.parametrize("route", SOUND)
+def test_no_wrong_value_at_any_depth_gives_a_5xx_or_harms_an_engine(fleet, route):
+    sound = {"model": "tiny"} | SOUND[route]
+    # With no limit, an answer would run to the end of the context.
+    bodies = [body for body in spoilt(sound) if None not in body.values()]
+    if "completions" in route:
+        bodies += [sound | {field: value} for field in SAMPLING.split() for value in WRONG]
+    if "chat" in route:
+        bodies += [sound | {"tool_choice": "none"} | bad for part in EXTRAS for bad in spoilt(part)]
+    headers = fleet.headers(KEY) | {"x-kvmesh-replica": "a"}
+    assert [body for body in bodies if fleet.call(route, body, headers).status >= 500] == []
+    assert len(fleet.complete("hi", "a", KEY).tokens) == 8

@@ -18,12 +18,15 @@ _NO_KEY = ApiError(
     401, "This route needs KVMESH_CLUSTER_SECRET as its bearer key.", "invalid_api_key"
 )
 _STOPPING = ApiError(503, "This replica is stopping.")
+# vLLM reads some fields before it has checked them, and would answer 500. A failure of its engine
+# is none of these.
+_UNCHECKED_INPUT = (ArithmeticError, AssertionError, AttributeError, LookupError)
 _ENGINE_ROUTE = re.compile(ENGINE_PATH + r"(\d+)(/.*)")
 _POLL_SECONDS = 0.02
 
 
 class Guard:
-    """It also drains the server, and gives each data-parallel engine a URL of its own."""
+    """It also drains the server, blames bad input on its sender, and gives each engine a URL."""
 
     def __init__(self, app: Callable[[Message, Any, Send], Awaitable[None]]) -> None:
         self._app = app
@@ -46,9 +49,25 @@ class Guard:
         else:
             self._running += 1
             try:
-                await self._app(_for_its_engine(scope), receive, send)
+                await self._serve(_for_its_engine(scope), receive, send)
             finally:
                 self._running -= 1
+
+    async def _serve(self, scope: Message, receive: Any, send: Send) -> None:
+        begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        except _UNCHECKED_INPUT as error:
+            if begun:
+                raise
+            refusal = ApiError(400, f"A field has a type or value that vLLM cannot use: {error!r}")
+            await _answer(scope, send, refusal.status, refusal.body)
 
     def _admits(self, authorization: bytes) -> bool:
         scheme, _, key = authorization.partition(b" ")
