@@ -156,7 +156,7 @@ class Dispatcher(Generic[R]):
         early = prediction.wait - _LEAD_SECONDS - service.fetch - room
         if early > 0:
             ticket.turn = None
-        elif replica.has_other_routers(now):
+        elif replica.has_other_routers:
             # All see a replica come free at once. The shortest request goes first, and the
             # others see it in a status before they are due.
             if not ticket.turn or ticket.turn[0] is not replica:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
@@ -14,7 +15,9 @@ _UNSEEN_SECONDS = 0.5
 # A short answer can overtake the report of its first token by about this much.
 _REPORT_SECONDS = 0.05
 _MAX_UNCONFIRMED = 64
-_OTHERS_SECONDS = 30.0
+# A replica's checks of its own hits are not this router's requests either, but they are few.
+_OTHERS_SHARE, _OTHERS_SMOOTHING = 0.25, 0.1
+_RECENT_IDS = 256
 _COSTS = [field.name for field in fields(CostModel)]
 
 
@@ -51,7 +54,9 @@ class Outlook:
         self.namespace, self.block_size = namespace, block_size
         self.shortest_first, self.step_tokens = shortest_first, step_tokens
         self.ready = False
-        self._others_until = -math.inf
+        self._others_share = 0.0
+        self._recent: deque[str] = deque(maxlen=_RECENT_IDS)
+        """A request of several prompts or choices is reported once for each."""
         self.prefilling: dict[str, Work] = {}
         self._unconfirmed: dict[str, Work] = {}
         """No longer load. Only a report tells held requests that it was computed, not refused."""
@@ -79,8 +84,9 @@ class Outlook:
             if work := self.prefilling.pop(name, None) or self._unconfirmed.pop(name, None):
                 started.append(work)
             else:
-                self._others_until = now + _OTHERS_SECONDS
                 self.sent.displace(report.prompt_tokens // self.block_size)
+            is_others = not work and name not in self._recent
+            self._others_share += _OTHERS_SMOOTHING * (is_others - self._others_share)
         queue = status.queue
         self._left = {request: queue[request] for request in queue}
         for work in list(self.prefilling.values()):
@@ -98,6 +104,7 @@ class Outlook:
 
     def add(self, work: Work) -> None:
         self.prefilling[work.id] = work
+        self._recent.append(work.id)
         self._recount()
 
     def remove(self, request: str, answered: bool) -> bool:
@@ -116,8 +123,9 @@ class Outlook:
             return now < work.answered_at + _REPORT_SECONDS
         return self.ready and work.id in self.prefilling
 
-    def has_other_routers(self, now: float) -> bool:
-        return now < self._others_until
+    @property
+    def has_other_routers(self) -> bool:
+        return self._others_share > _OTHERS_SHARE
 
     def backlog(self, now: float) -> float:
         """Seconds of prefill to do. Unreported work never shrinks, so a stuck replica fills up."""

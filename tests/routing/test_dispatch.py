@@ -172,6 +172,19 @@ def test_routers_do_not_break_ties_alike():
     assert max(Counter(bench.where(bench.submit(100)) for bench in benches).values()) <= 6
 
 
+@pytest.mark.parametrize("whose", ["own", "another's"])
+def test_a_request_gives_way_for_a_moment_only_beside_other_routers(whose):
+    bench = Bench(replicas=1)
+    name = bench.submit(20).id if whose == "own" else "another's"
+    bench.report(0, reports=[Report(request=name, prompt_tokens=20)] * 8)
+    bench.report(0, queue={"busy": 5.0})
+    ticket = bench.submit(1000)
+    bench.now = 1.0
+    bench.report(0)
+    assert ticket.held == (whose != "own")
+    assert (bench.where(ticket), bench.now < 1.03) == (0, True)
+
+
 def test_a_burst_on_a_new_prefix_computes_it_once_and_then_spreads():
     bench = Bench(4)
     for number in range(4):
