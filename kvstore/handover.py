@@ -14,7 +14,7 @@ class Handover:
         self.longest = 0
         """The longest prefix that any source is thought to hold."""
         self.promised = 0
-        """Set once a read of all that is under way. A failure may leave the prefix shorter."""
+        """Set while a read of all that is under way. A failure may leave the prefix shorter."""
         self.done = range(0)
         self._tiers, self._pages, self._wanted = tiers, pages or (), range(len(pages or ()))
         self._waiting: list[Run] = []
@@ -44,7 +44,7 @@ class Handover:
 
     async def finish(self) -> None:
         """Call this before the slots that were given are released."""
-        copies, self._copies, self._waiting = self._copies, [], []
+        copies, self._copies, self._waiting, self.promised = self._copies, [], [], 0
         if copies:
             await run_to_end(asyncio.wait([copy for _, copy in copies]))
         for run, copy in copies:

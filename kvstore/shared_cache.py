@@ -6,8 +6,9 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, Self, TypeVar
 
 import torch
 import transformers
@@ -27,6 +28,8 @@ from kvstore.settings import StoreSettings
 from kvstore.shareable import why_unshareable
 
 _BLOCK = 16
+_SAMPLES = 256
+T = TypeVar("T")
 # The first pass also warms the model up, so it is not timed.
 _TRIAL_TOKENS = (1, 1, 32, 128)
 
@@ -59,6 +62,7 @@ class SharedCache:
         )
         self._model, self._state = model, _state_of(model)
         self._pages, self._turn = range(max_tokens // _BLOCK), threading.Lock()
+        self._running: list[Future[Any]] = []
         trials = [_time_prefill(model, tokens) for tokens in _TRIAL_TOKENS]
         # The store needs memory that stays put, and transformers' caches move as they grow.
         self._staged = [
@@ -84,9 +88,9 @@ class SharedCache:
         after a miss. Only calls with equal `salt`s share.
         """
         past = transformers.DynamicCache(config=self._model.config)
-        with self._turn:
+        with self._staging():
             chain = self._chain(tokens[: len(self._pages) * _BLOCK + 1], salt)
-            if length := loop.run(self._restore(chain)) * _BLOCK:
+            if length := self._run(self._restore(chain)) * _BLOCK:
                 parts = [part[:length].transpose(0, 1)[None] for part in self._staged]
                 for layer in range(len(parts) // 2):
                     past.update(parts[2 * layer], parts[2 * layer + 1], layer)  # It copies them.
@@ -96,7 +100,7 @@ class SharedCache:
     def save(self, tokens: Sequence[int], past: transformers.Cache, salt: str = "") -> None:
         """Share `past`, which the model must have computed from `tokens` alone, with no padding."""
         length = min(len(tokens), past.get_seq_length(), len(self._pages) * _BLOCK)
-        with self._turn, torch.no_grad():
+        with self._staging(), torch.no_grad():
             chain = self._chain(tokens[:length], salt)
             if not chain.keys:
                 return
@@ -106,11 +110,11 @@ class SharedCache:
             for staged, part in zip(self._staged, parts, strict=True):
                 staged[:length] = part[:length]
             self._synchronize()
-            loop.run(self._store.save(chain, len(chain.keys), self._pages))
+            self._run(self._store.save(chain, len(chain.keys), self._pages))
 
     def close(self) -> None:
         """This process's blocks go with it."""
-        with self._turn:
+        with self._staging():
             stack, self._resources = self._resources, None
             if stack:
                 stack.close()
@@ -120,6 +124,16 @@ class SharedCache:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[None]:
+        with self._turn:
+            wait(self._running)  # After Ctrl-C, the last call's copy may still be going on.
+            yield
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        self._running = [running := loop.submit(work)]
+        return running.result()
 
     async def _open(self, arena: Arena, settings: StoreSettings) -> Directory:
         return Directory(self._identity, [arena], settings)
@@ -160,10 +174,15 @@ def _why_not(model: Any) -> str | None:
 
 
 def _state_of(model: Any) -> object:
-    """torch counts each tensor's changes in place, except in inference mode."""
+    """torch counts changes in place, but not in inference mode or through `.data`, as PEFT merges.
+
+    Those change most of a tensor, so a few of its values show them.
+    """
     tensors = (*model.parameters(), *model.buffers())
     versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
-    return versions, model.training, torch.is_autocast_enabled(model.device.type)
+    samples = [t.detach().flatten()[:: t.numel() // _SAMPLES | 1] for t in tensors]
+    values = torch.cat([sample.float() for sample in samples]).cpu().numpy().tobytes()
+    return versions, values, model.training, torch.is_autocast_enabled(model.device.type)
 
 
 @torch.inference_mode()
