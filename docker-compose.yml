@@ -8,7 +8,7 @@ x-ray-environment: &ray-environment
   RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL: minor
 
 x-kvmesh: &kvmesh
-  image: kvmesh
+  # With no `image`, each service tags its own, so that their builds do not race for one name.
   build: .
   restart: unless-stopped
   environment: *ray-environment
@@ -22,11 +22,11 @@ x-healthcheck: &healthcheck
 x-worker: &worker
   <<: *kvmesh
   command: [kvmesh, node, --ray, "ray-head:6380", --, --node-manager-port, "6381"]
-  # NIXL reads another container's memory directly only if they share these namespaces, and may
-  # trace each other. Otherwise it uses TCP. RDMA needs locked memory.
+  # NIXL reads another container's memory directly only if they share these namespaces. Otherwise
+  # it uses TCP. The capability makes older seccomp profiles allow that call. RDMA locks memory.
   ipc: service:namespaces
   pid: service:namespaces
-  cap_add: [SYS_PTRACE, IPC_LOCK]
+  cap_add: [SYS_PTRACE]
   ulimits:
     memlock: -1
   # A replica sizes its tiers from this.
@@ -82,13 +82,14 @@ services:
 
   worker:
     <<: *worker
+    # Ray reads this, and each replica would otherwise start a thread for every core of the host.
+    cpus: ${WORKER_CPUS:-2}
     deploy:
       replicas: ${CPU_WORKERS:-2}
 
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    image: kvmesh-vllm
     build:
       context: .
       args:
@@ -109,6 +110,7 @@ services:
       KVMESH_RAY: ray-head:6380
       KVMESH_REDIS: redis://:${REDIS_PASSWORD}@redis:6379
       KVMESH_REPLICAS: ${REPLICAS:-2}
+      KVMESH_GPU_SHARE: ${GPU_SHARE:-}
       KVMESH_CONFIG: /run/kvmesh.toml
       KVMESH_STATE_DIR: /var/lib/kvmesh/state
       KVMESH_API_KEY: ${KVMESH_API_KEY:?run sh deploy/make-secrets.sh}

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ from measure import report
 from redis import Redis
 
 from kvmesh.private_redis import private_redis
+from router.observe.journal import KEPT
 from testbed.adapters import adapted_reference, save_random_adapter
 from testbed.fleets import Fleet, under_load
 from testbed.models import Reference, save_random_model
@@ -42,6 +44,14 @@ class Soak:
         self.keys = [fleet.admin("/admin/keys", {"tenant": name}).body["key"] for name in TENANTS]
         versions = [None, *(fleet.load_adapter("tuned", adapter) for adapter in self.adapters)]
         self.expected = dict(zip(versions, expected, strict=True))
+
+    def fill_records(self):
+        """The router's memory grows until it has as many records as it keeps."""
+        body = {"model": self.fleet.model, "prompt": "hi", "max_tokens": 1}
+        headers = self.fleet.headers(self.keys[0])
+        with ThreadPoolExecutor(16) as clients:
+            for _ in range(KEPT):
+                clients.submit(self.fleet.call, "/v1/completions", body, headers)
 
     def request(self, client):
         time.sleep(random.expovariate(4))
@@ -136,6 +146,7 @@ class Soak:
         return sum(replica["blocks"]["pinned"] for replica in self.fleet.replicas().values())
 
     def run(self, seconds):
+        self.fill_records()
         samples, started = [], time.monotonic()
         with under_load(self.request, clients=2):
             while (elapsed := time.monotonic() - started) < seconds:

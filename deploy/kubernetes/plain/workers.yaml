@@ -55,11 +55,9 @@ spec:
           readinessProbe:
             exec: *healthy
             timeoutSeconds: 5
-          securityContext:
-            capabilities: {add: [IPC_LOCK]}
           resources:
             requests: {cpu: "4"}
-            # A replica sizes its host tier from the memory. For RDMA, add your device plugin's resource.
+            # A replica sizes its host tier from the memory.
             limits: {memory: 64Gi, nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

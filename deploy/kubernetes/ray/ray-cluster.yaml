@@ -42,6 +42,7 @@ spec:
         spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
+          terminationGracePeriodSeconds: 45
           securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
           containers:
             - name: ray-worker
@@ -52,10 +53,10 @@ spec:
                   valueFrom: {secretKeyRef: {name: kvmesh, key: RAY_AUTH_TOKEN}}
               readinessProbe: {tcpSocket: {port: 6381}}
               livenessProbe: {tcpSocket: {port: 6381}, initialDelaySeconds: 60}
-              securityContext:
-                capabilities: {add: [IPC_LOCK]}
+              lifecycle:
+                preStop: {exec: {command: [kvmesh, node, --drain]}}
               resources:
-                # A replica sizes its host tier from the memory. For RDMA, add your device plugin's resource.
+                # A replica sizes its host tier from the memory.
                 limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: 1}
               volumeMounts: [{name: models, mountPath: /var/cache/huggingface}]
           volumes: [{name: models, emptyDir: {}}]
