@@ -22,7 +22,14 @@ from testbed.fleets import Fleet, run_kvmesh
 from testbed.models import save_random_model
 from testbed.workloads import conversations, write_lines
 
-USUAL = {"tenants": 100, "adapters": 4, "tokens": 700, "streams": 16, "records": 1000, "conversations": 400}
+USUAL = {
+    "tenants": 100,
+    "adapters": 4,
+    "tokens": 700,
+    "streams": 16,
+    "records": 1000,
+    "conversations": 400,
+}
 ADMIN = {"Authorization": "Bearer admin"}
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
 
@@ -117,7 +124,9 @@ class Sweep:
             await self.route(path)
         for name in ("replicas", "adapters", "keys", "overview", "trace"):
             await self.route(f"/admin/{name}")
-        listed = await self.route(f"/admin/requests?limit={size['records']}", name="GET all records")
+        listed = await self.route(
+            f"/admin/requests?limit={size['records']}", name="GET all records"
+        )
         ids = [record["id"] for record in json.loads(listed)["records"]]
         await self.route("/admin/requests", {"ids": ids})
         await self.route(f"/admin/requests/{ids[0]}", name="GET /admin/requests/ID")
@@ -139,7 +148,9 @@ class Sweep:
             self.command(name)
         self.offline("adapter stage", newer, "--state-dir", self.folder / "state")
         self.offline("--help")
-        lines = conversations(size["conversations"], size["conversations"] / 6, tenants=40, adapters=100)
+        lines = conversations(
+            size["conversations"], size["conversations"] / 6, tenants=40, adapters=100
+        )
         self.offline("simulate", write_lines(self.folder / "trace", lines), "--policy", "kvmesh")
 
     async def run(self):
