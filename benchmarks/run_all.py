@@ -5,7 +5,7 @@ import sys
 from measure import json_from, report, script
 
 BENCHMARKS = ["keys", "index", "transfer", "startup", "ttft", "slow_link", "verification"]
-BENCHMARKS += ["eviction", "policies", "router_overhead", "interfaces"]
+BENCHMARKS += ["eviction", "policies", "router_overhead", "measuring", "interfaces"]
 
 if __name__ == "__main__":
     rows = []
