@@ -17,7 +17,7 @@ from kvmesh.experiment.plan import Plan
 from kvmesh.experiment.report import as_text, check_destination, write_report
 from kvmesh.experiment.samples import Arm, Run
 from kvmesh.experiment.summary import summarise
-from kvmesh.experiment.survey import survey
+from kvmesh.experiment.survey import prime, survey
 from kvmesh.options import OPTIONS
 from kvmesh.process import run_until_signal, with_progress
 
@@ -60,6 +60,7 @@ async def _measure(settings: Namespace, plan: Plan, keep: Callable[[Run], None])
         run.notes, run.interrupted = fleet.notes + plan.notes(workload, fleet), True
         keep(run)
         _announce(run)
+        await prime(sender, fleet, max(r.tokens for r in workload.requests), plan.timeout)
         for arm in run.arms:
             await Replay(arm, run, fleet, sender, admin).run()
         run.interrupted = False

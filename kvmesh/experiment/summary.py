@@ -20,6 +20,7 @@ Figures = dict[str, Any]
 _BENEFIT = 0.9
 """A request benefited if its TTFT fell to this share of what it was with the cache off."""
 _LATE_MS = 100
+_NOTHING_SAVED = 0.02
 _CURVE_POINTS = 150
 _MOST_LENGTHS = 4
 _MOST_ROWS = 12
@@ -51,6 +52,7 @@ class _Summary:
     def figures(self) -> Figures:
         run, workload, subject = self._run, self._run.workload, self._subject
         lengths = [workload.requests[number].tokens for number in workload.measured]
+        arms = {name: self._arm(arm) for name, arm in self._arms.items()}
         return {
             "simulated": run.simulated,
             "interrupted": run.interrupted,
@@ -69,8 +71,8 @@ class _Summary:
             "failure_ms": self._failure_ms,
             "subject": subject and subject.name,
             "diagnosis": diagnose(run, self._off, subject)._asdict(),
-            "notes": [*run.notes, *self._notes()],
-            "arms": {name: self._arm(arm) for name, arm in self._arms.items()},
+            "notes": [*run.notes, *self._notes(), *_drift(arms)],
+            "arms": arms,
             "by_length": self._by_length(),
             "by_outcome": self._by_outcome(),
             "no_benefit": self._no_benefit(self._off, subject) if self._off and subject else None,
@@ -204,6 +206,19 @@ class _Summary:
                 yield f"{name}, this client fell up to {late:,.0f} ms behind the schedule."
             if arm.name == "local" and any(sample.peer_tokens for sample in arm.samples):
                 yield f"{name}, replicas still fetched from peers: upgrade the fleet."
+
+
+def _drift(arms: dict[str, Figures]) -> Iterator[str]:
+    for arm in arms.values():
+        ratio = arm["against_off"]
+        differs = (
+            ratio and ratio["low"] is not None and (ratio["low"] > 1.05 or ratio["high"] < 0.95)
+        )
+        if differs and arm["work_saved"] < _NOTHING_SAVED and not arm["failed"]:
+            yield (
+                f"With {arm['label']}, next to nothing was reused, yet TTFT differs from the cache "
+                "off. The fleet's speed may have changed between the arms: run it again."
+            )
 
 
 def _reason(sample: Sample) -> str:

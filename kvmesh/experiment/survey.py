@@ -3,12 +3,14 @@
 import asyncio
 import statistics
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvmesh.client import FleetClient
 from kvmesh.experiment.bodies import completion, made_up_tokens
 from kvmesh.experiment.builtin import LONGEST_BLOCKS, USUAL_BLOCKS
 from kvmesh.experiment.sending import Exchange, exchange
+from kvmesh.process import with_progress
 from kvstore.cost import CostModel
 from kvstore.errors import KVMeshError
 
@@ -33,6 +35,7 @@ class Survey:
     usual_tokens: int
     decode_seconds: float
     notes: list[str]
+    replica_ids: tuple[str, ...] = ()
 
 
 async def survey(
@@ -77,7 +80,18 @@ async def survey(
         usual_tokens=tokens,
         decode_seconds=decode,
         notes=notes,
+        replica_ids=tuple(replica["id"] for replica in replicas),
     )
+
+
+async def prime(sender: FleetClient, fleet: Survey, longest: int, timeout: float) -> None:
+    """An engine's first long prompt pays for memory that later ones find ready."""
+    if (tokens := min(longest, fleet.max_length - 1)) > 2 * fleet.usual_tokens:
+        body = completion(made_up_tokens(b"probe", tokens), 1) | {"model": fleet.model}
+        sending = partial(exchange, sender, "/v1/completions", body, "off", timeout)
+        await with_progress(
+            "Sending each replica one long prompt", asyncio.gather(*map(sending, fleet.replica_ids))
+        )
 
 
 def _choose(models: dict[str, dict[str, Any]], asked: str | None) -> str:

@@ -53,6 +53,14 @@ def test_a_warm_arm_that_was_cut_short_leaves_the_verdict_to_the_cold_one():
     assert (figures["subject"], figures["diagnosis"]["finding"]) == ("cold", "helped")
 
 
+def test_a_gain_with_no_reuse_is_not_put_down_to_the_cache():
+    off, warm = ([answered(n, ms + n) for n in range(20)] for ms in (1000, 500))
+    figures = figures_of(off=off, warm=warm)
+    assert figures["diagnosis"]["finding"] == "little_reuse"
+    assert "changed between the arms" in figures["notes"][0]
+    assert figures_of(off=off, warm=off)["notes"] == []
+
+
 def test_intervals_cover_the_truth_though_neighbours_are_alike():
     random, covered = np.random.default_rng(0), 0
     for _ in range(60):

@@ -12,6 +12,7 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,8 +70,15 @@ def measure(fleet, tmp_path):
 
 @contextlib.contextmanager
 def gateway(fleet, hold=0.0, replicas="", edit=lambda body: body):
-    """A proxy that buffers whole answers. It may hold them, edit requests, or pin them in turn."""
+    """A proxy that may hold answers until `hold` seconds are up, edit requests, or pin them.
+
+    It forwards one at a time, so what is cached does not depend on how busy this machine is.
+    """
     arrivals = []
+
+    def forward(request):
+        with urllib.request.urlopen(request) as answer:
+            return answer, answer.read()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -83,9 +91,9 @@ def gateway(fleet, hold=0.0, replicas="", edit=lambda body: body):
                 body = json.dumps(edit(json.loads(body))).encode()
                 del headers["Content-Length"]
             request = urllib.request.Request(fleet.url + self.path, body or None, dict(headers))
-            with urllib.request.urlopen(request) as answer:
-                content = answer.read()
-            time.sleep(hold * is_replayed)
+            due = time.monotonic() + hold * is_replayed
+            answer, content = in_turn.submit(forward, request).result()
+            time.sleep(max(due - time.monotonic(), 0))
             with contextlib.suppress(ConnectionError):
                 self.send_response(200)
                 for name in ("Content-Type", "x-request-id"):
@@ -98,7 +106,10 @@ def gateway(fleet, hold=0.0, replicas="", edit=lambda body: body):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with (
+        ThreadPoolExecutor(1) as in_turn,
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+    ):
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", arrivals
@@ -117,7 +128,7 @@ def reused(samples):
 def test_arms_neither_warm_each_other_nor_purge_the_fleet(fleet, measure, tmp_path):
     production = random_prompt(300, "production")
     fleet.complete(production, key="acme-key")
-    lines = repeats(documents=1, rounds=4, blocks=3, apart_ms=400, block_size=128)
+    lines = repeats(documents=1, rounds=4, blocks=3, apart_ms=300, block_size=128)
     lines[3]["tenant"] = "another"
     with gateway(fleet, replicas="aba") as (url, _):
         flags = (*BLOCKS, "--arms", "off,cold,warm,local")
@@ -170,7 +181,7 @@ def test_a_small_quota_is_blamed_on_capacity(fleet, measure):
 
 
 def test_a_gateway_that_salts_each_request_is_not_blamed_on_the_traffic(fleet, measure):
-    lines = repeats(documents=1, rounds=3, blocks=2, apart_ms=200, block_size=128)
+    lines = repeats(documents=1, rounds=2, blocks=2, apart_ms=1000, block_size=128)
     with gateway(fleet, edit=lambda body: body | {"cache_salt": uuid.uuid4().hex}) as (url, _):
         assert found(measure(lines, *OFF_AND_COLD, url=url)) == ("little_reuse", "not_kept")
 
