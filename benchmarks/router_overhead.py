@@ -27,7 +27,8 @@ from kvstore.rules import revision
 from kvstore.stubs import kvmesh_pb2_grpc
 from kvstore.stubs.kvmesh_pb2 import Card, Costs, Description, Empty, Status
 from kvstore.vocabulary import describe_tokenizer
-from router.placement import Placer, Query
+from router.keying import Query
+from router.placement import Placer
 from router.replica import Replica
 from router.ticket import Sighting
 from testbed.fleets import Fleet, wait_until

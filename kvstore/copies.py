@@ -1,7 +1,6 @@
 """Moving blocks between an engine's pages and a tier's slots, as opaque bytes."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -11,8 +10,6 @@ from kvstore.pool import Slots
 
 # Bounds the temporary that an indexed copy makes on a GPU.
 _STAGING_BYTES = 64 << 20
-# One core cannot fill the memory bus, so a copy this large takes two.
-_SHARED_COPY_BYTES = 16 << 20
 
 
 class Pages:
@@ -22,9 +19,9 @@ class Pages:
     engine gives all its layers as one view where it can.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], layers: int = 1) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.parts = [_as_words(tensor) for tensor in tensors]
-        self.device, self.dtype, self.layers = tensors[0].device, tensors[0].dtype, layers
+        self.device, self.dtype = tensors[0].device, tensors[0].dtype
         self._sizes = [part[0].nbytes for part in self.parts]
         # Checksums read a slot as 64-bit words.
         self.block_bytes = -(-sum(self._sizes) // 8) * 8
@@ -42,14 +39,8 @@ def copy_rows(source: torch.Tensor, rows: Slots, target: torch.Tensor, places: S
     """`target[places] = source[rows]`. On a GPU this is queued on the current stream."""
     if source.is_cuda or target.is_cuda:
         copy_staged(source, rows, target, places)
-    elif len(rows) * source[0].nbytes < _SHARED_COPY_BYTES:
-        _copy_on_cpu(source, rows, target, places)
     else:
-        half = len(rows) // 2
-        with ThreadPoolExecutor(1) as helper:
-            other = helper.submit(_copy_on_cpu, source, rows[half:], target, places[half:])
-            _copy_on_cpu(source, rows[:half], target, places[:half])
-            other.result()
+        _copy_on_cpu(source, rows, target, places)
 
 
 def _copy_on_cpu(source: torch.Tensor, rows: Slots, target: torch.Tensor, places: Slots) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvstore.identity import Identity, digest
 
@@ -48,9 +48,7 @@ class BlockChain:
         return self.keys[: max(len(self) - 1, 0) // self.identity.block_size]
 
     def shared_blocks(self, other: "BlockChain") -> int:
-        mine, theirs = self.reusable(), other.keys
-        blocks = range(min(len(mine), len(theirs)))
-        return bisect_left(blocks, True, key=lambda block: mine[block] != theirs[block])
+        return shared_blocks(self.reusable(), other.keys)
 
     def _hash_blocks(self, count: int) -> None:
         size = self.identity.block_size
@@ -66,3 +64,8 @@ def _start_hash(header: bytes) -> "hashlib._Hash":
 
 def split_keys(packed: bytes) -> list[bytes]:
     return [key for (key,) in struct.iter_unpack(f"{KEY_BYTES}s", packed)]
+
+
+def shared_blocks(one: Sequence[bytes], other: Sequence[bytes]) -> int:
+    blocks = range(min(len(one), len(other)))
+    return bisect_left(blocks, True, key=lambda block: one[block] != other[block])

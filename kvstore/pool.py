@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvstore.eviction import NO_LABEL, Evictor, Label, Slots
 
-__all__ = ["NO_LABEL", "BlockCounts", "BlockPool", "Checksums", "Label", "Slots", "leading"]
+__all__ = ["BlockCounts", "BlockPool", "Checksums", "Label", "Slots", "leading"]
 
 Checksums = NDArray[np.uint64]
 """One row for each block, one column for each rank."""

@@ -36,10 +36,6 @@ class Prefix:
     def blocks(self) -> int:
         return self.pinned.blocks
 
-    @property
-    def local_blocks(self) -> int:
-        return sum(blocks for origin, blocks in self._parts(0, self.blocks) if not origin.peer)
-
     def note_search(self, progress: Progress, block_size: int) -> None:
         """An engine may search again after a failure, which must still show."""
         attempted = max(self.attempted, self.blocks) * block_size

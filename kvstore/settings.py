@@ -1,10 +1,14 @@
+import os
+import socket
 from dataclasses import dataclass, field
 
 from kvstore.errors import KVMeshError
 from kvstore.identity import CacheMode
 from kvstore.network import LOOPBACK, is_loopback
 
-__all__ = ["CacheMode", "StoreSettings"]
+
+def default_replica_name() -> str:
+    return f"{socket.gethostname()}-{os.getpid()}"
 
 
 @dataclass(frozen=True, kw_only=True)

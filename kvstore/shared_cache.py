@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import socket
 import threading
 import time
 from collections.abc import Coroutine, Iterator, Sequence
@@ -24,7 +23,7 @@ from kvstore.identity import Identity
 from kvstore.keys import BlockChain
 from kvstore.memory import zeros
 from kvstore.network import LOOPBACK
-from kvstore.settings import StoreSettings
+from kvstore.settings import StoreSettings, default_replica_name
 from kvstore.shareable import why_unshareable
 
 _BLOCK = 16
@@ -56,7 +55,7 @@ class SharedCache:
             raise KVMeshError(f"max_tokens must be at least {_BLOCK}.")
         settings = StoreSettings(
             redis_url=redis_url,
-            replica=f"{socket.gethostname()}-{os.getpid()}",
+            replica=default_replica_name(),
             host=host,
             secret=os.environ.get("KVMESH_CLUSTER_SECRET", ""),
         )

@@ -20,7 +20,7 @@ import msgspec
 from kvstore.activity import Activity, Progress
 from kvstore.cost import Meter
 from kvstore.engine_client import EngineClient, EngineRefusedError
-from kvstore.identity import BYPASS_SALT, Identity, cache_mode
+from kvstore.identity import BYPASS_SALT, GATEWAY, Identity, Scope, cache_mode
 from kvstore.keys import BlockChain
 from kvstore.ranks import ENGINE, Ranks, span
 from kvstore.rules import Rules, label_of
@@ -176,10 +176,13 @@ class Verifier:
         probe, source = self._ranks.arenas.probe, served.source
         if probe and excess(probe, (await self._recompute(self._probe)).sketch) > 1:
             source = self._replica
+        shown = sample.identity
+        if (owner := Scope.of_salt(shown.salt).owner).startswith(GATEWAY):
+            shown = shown.for_request(owner, shown.adapter)  # A gateway's salt may be a secret.
         mismatch = Mismatch(
             source=source,
             key_prefix=BlockChain(sample.identity, sample.tokens).keys[0][:8].hex(),
-            identity=msgspec.json.encode(sample.identity).decode(),
+            identity=msgspec.json.encode(shown).decode(),
             excess=min(worst, 1e30),
             fleet_epoch=self._rules.policy.fleet_epoch,
         )

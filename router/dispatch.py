@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Generic, cast
 
 from kvstore.cost import Service
+from kvstore.keys import shared_blocks
 from router.outlook import Outlook, Work
 from router.policy import Policy, Prediction, R
 from router.queue import AGEING, FairQueue
-from router.ticket import Ticket, share_block, shared_blocks
+from router.ticket import Ticket, share_block
 
 _HELD_PER_REPLICA = 256
 # About a request's way into the engine. Sent sooner, it would lengthen the last step of the one

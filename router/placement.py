@@ -4,52 +4,22 @@ import asyncio
 import contextlib
 import math
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import NamedTuple
 
-import msgspec
-from xxhash import xxh3_128_digest
-
-from kvstore import http
 from kvstore.cost import Service
 from kvstore.http import ApiError
-from kvstore.identity import CacheMode, Identity
 from kvstore.index import Index
-from kvstore.keys import BlockChain
-from router.conversation import Prompt
 from router.dispatch import Dispatcher
+from router.keying import Keyer, Query
 from router.policy import Prediction
-from router.prompts import Prompter, Tokens
+from router.prompts import Prompter
 from router.replica import Replica
 from router.ticket import Sighting, Ticket
 
-# Past this, the prompt is too long for the engine or the rest does not affect the choice.
-_CHARACTERS_PER_TOKEN = 16
-# A larger body would hold up the streams for more than a few milliseconds, so it gets a thread.
-_INLINE_BYTES = 48 << 10
-_REMEMBERED_KEYS = 1 << 18
-_ENTRY_KEYS = 8
 COMPUTES_NOTHING = "/tokenize"
-_RawPrompt = msgspec.defstruct(
-    "_RawPrompt", [(name, msgspec.Raw, msgspec.Raw(b"0")) for name in Prompt.__struct_fields__]
-)
-
 Whereabouts = dict[Replica, Sighting]
-
-
-class Query(NamedTuple):
-    """What the choice of replica needs to know of a request."""
-
-    id: str
-    tenant: str
-    route: str
-    body: bytes
-    """As the engine will get it."""
-    salt: str
-    adapter: str = ""
-    cache: CacheMode = "shared"
 
 
 class Booking(NamedTuple):
@@ -64,22 +34,13 @@ class Quote(NamedTuple):
     choice: Replica | None
 
 
-class _Keyed(NamedTuple):
-    keys: list[bytes]
-    """Those that a hit may cover."""
-    tokens: int
-
-
 class Placer:
     def __init__(self, index: Index, max_held: int | None = None) -> None:
         """`max_held` is how many requests may wait here. By default it grows with the fleet."""
-        self._index = index
+        self._index, self._keyer = index, Keyer()
         self._dispatcher: Dispatcher[Replica] = Dispatcher(time.monotonic, max_held)
         self._dispatcher.on_wake_change = self._set_alarm
         self._alarm: asyncio.TimerHandle | None = None
-        # The salt is part of an entry's name, so its speed tells nothing of another's prompts.
-        self._keyed: OrderedDict[tuple[object, ...], _Keyed] = OrderedDict()
-        self._remembered_keys = 0
 
     @property
     def held(self) -> int:
@@ -93,7 +54,7 @@ class Placer:
             groups.setdefault((replica.namespace, replica.prompter), []).append(replica)
         found = {}
         for group in groups.values():
-            keys, tokens = await self._keys(query, group[0])
+            keys, tokens = await self._keyer.keys(query, group[0])
             # Without the index, each replica is known only by what was sent to it.
             cards = [replica.card for replica in group] if query.cache == "shared" else []
             held = await self._index.lookup_tiers(keys, cards)
@@ -152,25 +113,6 @@ class Placer:
         best = choose(ticket.services)
         return Quote(each, best[0] if best else None)
 
-    async def _keys(self, query: Query, replica: Replica) -> _Keyed:
-        identity = replica.identity.for_request(query.salt, query.adapter)
-        fields = msgspec.json.encode(http.decode(query.body, _RawPrompt))
-        name = (identity, id(replica.prompter), xxh3_128_digest(fields))
-        if keyed := self._keyed.get(name):
-            self._keyed.move_to_end(name)
-            return keyed
-        if len(query.body) <= _INLINE_BYTES:
-            keyed = _key(query.body, replica, identity)
-        else:
-            keyed = await asyncio.to_thread(_key, query.body, replica, identity)
-        if query.cache == "off":  # Its keys will never be asked for again.
-            return _Keyed([], keyed.tokens)
-        if self._keyed.setdefault(name, keyed) is keyed:
-            self._remembered_keys += len(keyed.keys) + _ENTRY_KEYS
-        while self._remembered_keys > _REMEMBERED_KEYS:
-            self._remembered_keys -= len(self._keyed.popitem(last=False)[1].keys) + _ENTRY_KEYS
-        return keyed
-
     def _set_alarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
@@ -182,14 +124,3 @@ class Placer:
     def _ring(self) -> None:
         self._dispatcher.advance()
         self._set_alarm()
-
-
-def _key(body: bytes, replica: Replica, identity: Identity) -> _Keyed:
-    ids, more = tokens_of(body, replica)
-    return _Keyed(BlockChain(identity, ids).reusable(), len(ids) + more)
-
-
-def tokens_of(body: bytes, replica: Replica) -> Tokens:
-    limit = replica.description.max_model_len
-    ids, more = replica.prompter.tokens(http.decode(body, Prompt), limit * _CHARACTERS_PER_TOKEN)
-    return Tokens(ids if len(ids) <= limit else ids[:limit], more)

@@ -17,12 +17,13 @@ from kvstore.identity import CacheMode
 from router.access import Access, Caller
 from router.control.seat import Seat
 from router.fleet import Fleet
+from router.keying import Query
 from router.limits import Admission, decode_within_limits
 from router.observe.journal import Journal
 from router.observe.journey import Journey, Shape
 from router.observe.record import Record
 from router.outgoing import outgoing_body
-from router.placement import COMPUTES_NOTHING, Placer, Query
+from router.placement import COMPUTES_NOTHING, Placer
 from router.relay import Relay, Rename
 from router.replica import Replica
 

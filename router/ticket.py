@@ -1,7 +1,6 @@
 """A request in the router's hands: where its prefix is, and what it would cost on each replica."""
 
 import math
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -128,8 +127,3 @@ def _alike(own: CostModel, usual: CostModel) -> bool:
 
 def share_block(one: Sequence[bytes], other: Sequence[bytes], block: int) -> bool:
     return block < len(one) and block < len(other) and one[block] == other[block]
-
-
-def shared_blocks(one: Sequence[bytes], other: Sequence[bytes]) -> int:
-    blocks = range(min(len(one), len(other)))
-    return bisect_left(blocks, True, key=lambda block: one[block] != other[block])

@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from kvstore.activity import Progress
 from kvstore.arena import Arena
 from kvstore.copies import Pages
 from kvstore.directory import Directory
@@ -125,7 +126,8 @@ class Node:
         for rank, kv in enumerate(self.kv):
             for page, key in zip(pages, chain.keys[: prefix.blocks], strict=False):
                 assert torch.equal(kv[page].cpu(), self.content(key, rank))
-        return prefix.local_blocks, prefix.blocks - prefix.local_blocks
+        prefix.note_load(progress := Progress("", 0), 0, prefix.blocks, 1)
+        return prefix.blocks - progress.peer_tokens, progress.peer_tokens
 
     def pinned(self):
         return sum(tier.pool.counts().pinned for tier in self.store.tiers.all)

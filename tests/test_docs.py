@@ -17,7 +17,11 @@ def test_every_link_leads_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (page, path, anchor)
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                path,
+                anchor,
+            )
 
 
 def test_the_reference_has_every_command_and_setting_and_the_readme_every_page():

@@ -2,15 +2,15 @@
 
 import glob
 import os
-import socket
 from collections.abc import Mapping
 from typing import Any
 
 import pydantic
 
 from kvstore.errors import KVMeshError
+from kvstore.identity import CacheMode
 from kvstore.network import LOOPBACK
-from kvstore.settings import CacheMode, StoreSettings
+from kvstore.settings import StoreSettings, default_replica_name
 
 REDIS_VARIABLE, SECRET_VARIABLE = "KVMESH_REDIS", "KVMESH_CLUSTER_SECRET"
 _DEVICE_TIER_SHARE = 0.1
@@ -43,7 +43,7 @@ class Options(pydantic.BaseModel, extra="forbid", frozen=True):
                 f'KVMeshConnector needs "redis_url" in kv_connector_extra_config, '
                 f"or {REDIS_VARIABLE}."
             )
-        name = self.replica_id or f"{socket.gethostname()}-{os.getpid()}"
+        name = self.replica_id or default_replica_name()
         return StoreSettings(
             redis_url=redis_url,
             replica=f"{name}.{engine}" if engine else name,

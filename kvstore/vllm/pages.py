@@ -19,7 +19,7 @@ def pages_of(layers: Iterable[torch.Tensor], block_size: int) -> Pages:
     distinct = {layer.data_ptr(): layer for layer in layers}.values()
     paged = [_by_page(layer, block_size) for layer in distinct]
     views = [view for _, alike in groupby(paged, _form) for view in _stacked(list(alike))]
-    return Pages(views, layers=len(paged))
+    return Pages(views)
 
 
 def numbers_of(

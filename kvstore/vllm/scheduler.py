@@ -1,4 +1,4 @@
-"""The connector in vLLM's scheduler. It only starts work on the store's loop, and never waits.
+"""The connector in vLLM's scheduler. It starts work on the store's loop, and no step waits for it.
 
 vLLM is offered a prefix once its read has begun, so that verified blocks reach its pages while
 later ones travel. If that falls short, the load fails before any step has run on it, vLLM asks

@@ -14,9 +14,10 @@ from kvstore.stubs.kvmesh_pb2 import Chain, Holding
 from router.access import ADMIN_TENANT
 from router.control.record import ControlRecord
 from router.fleet import Fleet
+from router.keying import Query, tokens_of
 from router.observe.compare import compare_tokens
 from router.observe.prefixes import History
-from router.placement import Placer, Query, Quote, tokens_of
+from router.placement import Placer, Quote
 from router.prompts import Tokens
 from router.replica import Replica
 

@@ -1,7 +1,6 @@
 """This router's records: completing them from replicas' reports, and keeping the latest."""
 
 import asyncio
-import contextlib
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from itertools import islice
 from kvstore.cost import Savings
 from kvstore.line_log import LineLog
 from kvstore.stubs.kvmesh_pb2 import Status
+from kvstore.tasks import wait_for
 from router.observe.journey import Journey
 from router.observe.metrics import RequestMetrics
 from router.observe.prefixes import History, OpaqueIds
@@ -66,9 +66,8 @@ class Journal:
             if journey.ended is not None:
                 await journey.settled.wait()
             elif journey.first_output is not None and not journey.reported.is_set():
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._report_due(journey.first_output)):
-                        await journey.reported.wait()
+                due = journey.first_output + _REPORT_WAIT_SECONDS
+                await wait_for(journey.reported, due - time.monotonic())
         found = (self._open[n].describe() if n in self._open else self._kept.get(n) for n in ids)
         return [record for record in found if record]
 
@@ -80,11 +79,6 @@ class Journal:
             self._settle(journey)
         if self._log:
             self._log.close()
-
-    @staticmethod
-    def _report_due(first_output: float) -> float:
-        left = first_output + _REPORT_WAIT_SECONDS - time.monotonic()
-        return asyncio.get_running_loop().time() + left
 
     def _journey(self, sequence: str, replica: Replica) -> Journey | None:
         """The built-in engine numbers a request's further sequences after its id."""

@@ -233,7 +233,6 @@ class Engine:
         sequence.tokens.append(token.id)
         sequence.chain.extend([token.id])
         progress.generated, progress.ended = sequence.generated, time.monotonic()
-        self._store.counters["tokens_generated"] += 1
         reason = None
         if token.id in self._end_tokens and not sampling.ignore_eos:
             reason = "stop"

@@ -65,7 +65,7 @@ def test_pages_move_whole_in_one_copy_and_touch_no_others(kind, layout, copy):
     spec = SPECS[kind]
     source, target = (random_layers(spec, layout, seed) for seed in range(2))
     pages = check_round_trip(source, target, spec.block_size, copy)
-    assert (len(pages.parts), pages.layers) == (1, LAYERS)
+    assert len(pages.parts) == 1
     assert pages.block_bytes == LAYERS * spec.page_size_bytes
 
 
@@ -87,7 +87,8 @@ def test_layers_of_two_shapes_move_together_and_a_shared_layer_once(copy):
         return [*found, found[0]]
 
     pages = check_round_trip(layers(0), layers(1), 64, copy)
-    assert (len(pages.parts), pages.layers) == (2, 2 * LAYERS)
+    assert len(pages.parts) == 2
+    assert pages.block_bytes == page_bytes(layers(0)[: 2 * LAYERS]).shape[1]
 
 
 @pytest.mark.parametrize(
