@@ -10,13 +10,17 @@ import sys
 import time
 from pathlib import Path
 
-from kvmesh.experiment.statistics import median_ratio
+import numpy as np
+
+from kvmesh.experiment.statistics import bootstrap
 from kvmesh.tables import table
 
 
 def paired_ratio(ours, baseline):
     """The median of the pairs' ratios, with a 95% bootstrap interval."""
-    ratio, low, high = median_ratio(ours, baseline)
+    ratio, low, high = bootstrap(
+        lambda a, b: np.median(a / b, axis=-1), ours, baseline, resamples=10_000
+    )
     interval = "" if low is None else f"{low:.3f} to {high:.3f}, "
     return f"{ratio:.3f}x ({interval}{len(ours)} pairs)"
 

@@ -17,10 +17,6 @@ from kvstore.tls import client_context
 _READ_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
-class NoRouterError(KVMeshError):
-    pass
-
-
 class Timed(NamedTuple):
     request_id: str
     ttft: float
@@ -69,7 +65,7 @@ class FleetClient:
         except aiohttp.ClientSSLError:
             raise KVMeshError(f"TLS to {self._url} failed: set KVMESH_CLUSTER_TLS_CA.") from None
         except (aiohttp.ClientError, TimeoutError):
-            raise NoRouterError(
+            raise KVMeshError(
                 f"No kvmesh router answers at {self._url}: start one, or give its --url."
             ) from None
 

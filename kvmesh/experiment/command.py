@@ -1,16 +1,19 @@
 """From the command's flags to its report."""
 
 import contextlib
+import errno
 import json
 import logging
+import socket
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from datetime import datetime, timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from kvmesh.cli import DEMO_MODEL
-from kvmesh.client import FleetClient, NoRouterError
+from kvmesh.client import FleetClient
 from kvmesh.demo import demo_fleet
 from kvmesh.experiment.live import Replay
 from kvmesh.experiment.plan import Plan
@@ -32,7 +35,7 @@ _OF_THE_USERS_FLEET = (
 
 def experiment(settings: Namespace) -> None:
     page = Path(settings.report or f"kvmesh-experiment-{datetime.now():%Y%m%d-%H%M%S}.html")
-    check_destination(page, Path(settings.trace))
+    check_destination(page, settings.trace, settings.config)
     plan, runs = Plan(settings), list[Run]()
     try:
         run_until_signal("kvmesh", _measure(settings, plan, runs.append))
@@ -52,6 +55,7 @@ async def _measure(settings: Namespace, plan: Plan, keep: Callable[[Run], None])
         FleetClient(url, settings.admin_key) as admin,
         FleetClient(url, settings.api_key or settings.admin_key, settings.admin_key) as sender,
     ):
+        await admin.ask("/admin/replicas")  # A missing admin key is the first thing to name.
         surveying = survey(sender, admin, settings.model, plan.timeout)
         fleet = await with_progress("Measuring the fleet's speed", surveying)
         workload = plan.workload(fleet)
@@ -68,7 +72,7 @@ async def _measure(settings: Namespace, plan: Plan, keep: Callable[[Run], None])
 
 @contextlib.asynccontextmanager
 async def _fleet(settings: Namespace) -> AsyncIterator[str]:
-    if await _is_running(settings):
+    if settings.url != OPTIONS["url"].default or _is_listening(settings.url):
         yield settings.url
         return
     log.info("No router is at %s, so this is on the demo fleet", settings.url)
@@ -79,15 +83,12 @@ async def _fleet(settings: Namespace) -> AsyncIterator[str]:
         yield url
 
 
-async def _is_running(settings: Namespace) -> bool:
-    try:
-        async with FleetClient(settings.url, settings.admin_key) as client:
-            await client.ask("/admin/replicas")
-    except NoRouterError:
-        if settings.url != OPTIONS["url"].default:
-            raise
-        return False
-    return True
+def _is_listening(url: str) -> bool:
+    """A fleet that is still loading listens, though it does not answer yet."""
+    address = urlsplit(url)
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((address.hostname, address.port)) != errno.ECONNREFUSED
 
 
 def _announce(run: Run) -> None:

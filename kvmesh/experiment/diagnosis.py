@@ -73,7 +73,11 @@ def diagnose(run: Run, off: Arm | None, subject: Arm | None) -> Diagnosis:
     failed_off, failed_on = (sum(bool(pair[side].error) for pair in pairs) for side in (0, 1))
     # A failure's time is a penalty, and says nothing of where the time goes.
     answered = [pair for pair in pairs if pair[0].parts_ms and pair[1].parts_ms]
-    if not answered or failed_on - failed_off > _NOTABLE * len(pairs):
+    if not answered and any(not (before.error or after.error) for before, after in pairs):
+        return _plain("incomplete", "The router's records of the requests could not be read.")
+    waited_off, waited_on = (sum(run.wait_ms(pair[side]) for pair in pairs) for side in (0, 1))
+    is_worse = failed_on > failed_off and waited_on >= waited_off
+    if not answered or is_worse or failed_on - failed_off > _NOTABLE * len(pairs):
         return _plain(
             "failures",
             f"Of {len(pairs):,} requests, {failed_on:,} failed with {subject.label} and "

@@ -85,10 +85,9 @@ class Replay:
         request = workload.requests[sample.number]
         route, body = route_and_body(request, sample.number, workload.block_size)
         # One key sends everything, so the salt is what keeps a file's tenants and models apart.
-        scope = request.tenant, request.adapter, body.get("model"), body.get("cache_salt")
+        scope = request.tenant, request.adapter, request.model, body.get("cache_salt")
         body["cache_salt"] = hashlib.sha256(msgspec.json.encode((self._salt, scope))).hexdigest()
-        names = (request.adapter, body.get("model"))
-        body["model"] = next((name for name in names if name in fleet.served), fleet.model)
+        body["model"] = fleet.model_for(request)
         cache = _CACHE[self._arm.name]
         done = await exchange(self._sender, route, body, cache, self._run.timeout_seconds)
         sample.late_ms = max(1e3 * (done.started - self._began - sample.sent), 0)

@@ -92,8 +92,8 @@ class Plan:
             )
         if workload.scale > 1 and self._file and self._file.requests[0].logged:
             notes.append("To scale the requests, their text was replaced by made-up tokens.")
-        names = {r.adapter or (r.logged and r.logged.body.get("model")) for r in requests}
-        if unknown := sorted(name for name in names - fleet.served if name):
+        names = {r.adapter or r.model for r in requests}
+        if unknown := sorted(name for name in names - fleet.served.keys() if name):
             listed = ", ".join(unknown[:5]) + " and others" * (len(unknown) > 5)
             notes.append(
                 f"The fleet does not serve {listed}. Such requests went to {fleet.model}, "

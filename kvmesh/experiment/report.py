@@ -21,15 +21,15 @@ _RATES = {
 }
 
 
-def check_destination(path: Path, trace: Path) -> None:
+def check_destination(path: Path, *others: str | Path | None) -> None:
     """Before the run, so that its results are not lost after it."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise KVMeshError(f"--report must name an .html file, not {path}.")
     for file in (path, path.with_suffix(".json")):
         if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
             raise KVMeshError(f"Cannot write {file}: give --report a file in a writable folder.")
-        if file.resolve() == trace.resolve():
-            raise KVMeshError(f"The report would overwrite {trace}: give --report another name.")
+        if any(other and Path(other).resolve() == file.resolve() for other in others):
+            raise KVMeshError(f"The report would overwrite {file}: give --report another name.")
 
 
 def write_report(figures: Figures, path: Path) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 
@@ -115,6 +116,16 @@ class Run:
     interrupted: bool = False
     arms: list[Arm] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def failure_ms(self) -> float:
+        """The longest wait there could have been. It is for a run that has ended."""
+        times = [sample.ttft_ms or 0 for arm in self.arms for sample in arm.samples]
+        return max([1e3 * self.timeout_seconds, *times])
+
+    def wait_ms(self, sample: Sample) -> float:
+        """A failure counts against its arm."""
+        return self.failure_ms if sample.error or sample.ttft_ms is None else sample.ttft_ms
 
 
 def paired(one: Sequence[Sample], other: Sequence[Sample]) -> list[tuple[Sample, Sample]]:

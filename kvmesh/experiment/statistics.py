@@ -38,11 +38,6 @@ def bootstrap(
     return Estimate(value, low, high)
 
 
-def median_ratio(ours: Sequence[float], baseline: Sequence[float]) -> Estimate:
-    """Of independent pairs."""
-    return bootstrap(lambda a, b: np.median(a / b, axis=-1), ours, baseline, resamples=10_000)
-
-
 def mean(times: Sequence[float]) -> Estimate:
     return bootstrap(lambda values: values.mean(-1), times, run=_run(times))
 

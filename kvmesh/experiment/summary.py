@@ -19,6 +19,7 @@ Figures = dict[str, Any]
 
 _BENEFIT = 0.9
 """A request benefited if its TTFT fell to this share of what it was with the cache off."""
+_HARM = 1.1
 _LATE_MS = 100
 _NOTHING_SAVED = 0.02
 _CURVE_POINTS = 150
@@ -46,8 +47,7 @@ class _Summary:
         cached = [self._arms[name] for name in ("warm", "cold", "local") if name in self._arms]
         self._subject = max(cached, key=lambda arm: len(arm.samples), default=None)
         """The arm that is judged: the warm one, unless it was left out or cut short."""
-        times = (sample.ttft_ms or 0 for arm in run.arms for sample in arm.samples)
-        self._failure_ms = max(1e3 * run.timeout_seconds, *times, 0)
+        self._ms = run.wait_ms
 
     def figures(self) -> Figures:
         run, workload, subject = self._run, self._run.workload, self._subject
@@ -68,7 +68,7 @@ class _Summary:
                 "scale": workload.scale,
                 "speedup": workload.speedup,
             },
-            "failure_ms": self._failure_ms,
+            "failure_ms": run.failure_ms,
             "subject": subject and subject.name,
             "diagnosis": diagnose(run, self._off, subject)._asdict(),
             "notes": [*run.notes, *self._notes(), *_drift(arms)],
@@ -78,10 +78,6 @@ class _Summary:
             "no_benefit": self._no_benefit(self._off, subject) if self._off and subject else None,
             "samples": {name: msgspec.to_builtins(arm.samples) for name, arm in self._arms.items()},
         }
-
-    def _ms(self, sample: Sample) -> float:
-        """A failure counts against its arm, as the longest wait there could have been."""
-        return self._failure_ms if sample.error or sample.ttft_ms is None else sample.ttft_ms
 
     def _arm(self, arm: Arm) -> Figures:
         savings, off = Savings(), self._off
@@ -147,7 +143,8 @@ class _Summary:
         most, some, none = groups.values()
         for sample in self._subject.samples if self._subject else ():
             group = most if 2 * sample.reused >= sample.tokens else some if sample.reused else none
-            group.add(sample.number)
+            if sample.parts_ms:
+                group.add(sample.number)
         return [self._group(name, numbers) for name, numbers in groups.items() if numbers]
 
     def _no_benefit(self, off: Arm, subject: Arm) -> Figures:
@@ -171,7 +168,7 @@ class _Summary:
             ]
             return sorted(found, key=lambda row: row["no_benefit"], reverse=True)[:_MOST_ROWS]
 
-        slower = [pair for pair in left if _BENEFIT * self._ms(pair[1]) > self._ms(pair[0])]
+        slower = [pair for pair in left if self._ms(pair[1]) > _HARM * self._ms(pair[0])]
         slower.sort(key=lambda pair: self._ms(pair[0]) - self._ms(pair[1]))
         return {
             "requests": len(left),
@@ -195,7 +192,7 @@ class _Summary:
             if errors := Counter(sample.error for sample in arm.samples if sample.error):
                 yield (
                     f"{name}, {errors.total():,} of {len(arm.samples):,} requests failed, and each "
-                    f"counts as {self._failure_ms / 1e3:,.3g} s. "
+                    f"counts as {self._run.failure_ms / 1e3:,.3g} s. "
                     f"Most often: {errors.most_common(1)[0][0]}"
                 )
             if failed := sum(bool(sample.error) for sample in arm.warm_up):

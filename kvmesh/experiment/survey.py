@@ -11,6 +11,7 @@ from kvmesh.experiment.bodies import completion, made_up_tokens
 from kvmesh.experiment.builtin import LONGEST_BLOCKS, USUAL_BLOCKS
 from kvmesh.experiment.sending import Exchange, exchange
 from kvmesh.process import with_progress
+from kvmesh.simulate.trace import Request
 from kvstore.cost import CostModel
 from kvstore.errors import KVMeshError
 
@@ -24,8 +25,8 @@ _PROBE_ANSWER = 3
 @dataclass(frozen=True)
 class Survey:
     model: str
-    served: frozenset[str]
-    """The model and its adapters."""
+    served: dict[str, str]
+    """The names of the model and its adapters, by name and by version, which records give."""
     description: str
     replicas: int
     max_length: int
@@ -36,6 +37,9 @@ class Survey:
     decode_seconds: float
     notes: list[str]
     replica_ids: tuple[str, ...] = ()
+
+    def model_for(self, request: Request) -> str:
+        return self.served.get(request.adapter) or self.served.get(request.model) or self.model
 
 
 async def survey(
@@ -70,7 +74,12 @@ async def survey(
     first, count = replicas[0], len(replicas)
     return Survey(
         model=model,
-        served=frozenset(name for name in models if models[name].get("parent", name) == base),
+        served={
+            alias: name
+            for name, listed in models.items()
+            if listed.get("parent", name) == base
+            for alias in (listed.get("version", name), name)
+        },
         description=f"{count} replica{'s' * (count > 1)} of {base} "
         f"({first['identity']['engine']}, {first['device']})",
         replicas=count,

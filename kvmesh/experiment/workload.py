@@ -87,7 +87,7 @@ class Workload:
             if not (logged := request.logged):
                 continue
             text = msgspec.json.encode([logged.body.get(name) for name in Prompt.__struct_fields__])
-            scope = request.tenant, request.adapter, logged.body.get("model")
+            scope = request.tenant, request.adapter, request.model
             seen: Counter[int] = Counter()
             for piece in _BREAKS.split(text):
                 if len(piece) >= _LEAST_PIECE:

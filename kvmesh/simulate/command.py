@@ -32,7 +32,7 @@ def simulate(settings: Namespace) -> None:
     size = settings.block_size and whole("--block-size", settings.block_size, 1, 1 << 20)
     path, page = Path(settings.trace), settings.report and Path(settings.report)
     if page:
-        check_destination(page, path)
+        check_destination(page, path, settings.profile, settings.save_profile, settings.save_trace)
     trace = read_trace(path, size, tokeniser(settings.tokenizer), keep_bodies=bool(page))
     setup = Setup(
         block_size=trace.block_size,

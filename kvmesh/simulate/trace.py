@@ -80,6 +80,7 @@ class Request(NamedTuple):
     tenant: str = ""
     adapter: str = ""
     logged: Logged | None = None
+    model: str = ""
 
 
 class Trace(NamedTuple):
@@ -100,8 +101,9 @@ class Trace(NamedTuple):
                 keys.append(key := numbers.setdefault((key, block), b"%d" % len(numbers)))
             arrival = (line.timestamp - lines[0][0].timestamp) / 1e3
             answer = max(line.output_length, 1)
+            model = logged.body.get("model", "") if logged else ""
             requests.append(
-                Request(arrival, line.input_length, answer, keys, tenant, adapter, logged)
+                Request(arrival, line.input_length, answer, keys, tenant, adapter, logged, model)
             )
         return requests
 

@@ -46,6 +46,19 @@ def test_an_arm_cannot_look_quick_by_failing_its_slow_requests():
     assert figures["no_benefit"]["by_reason"][0]["name"] == "it failed"
 
 
+def test_a_few_failures_that_cancel_the_gain_are_the_finding():
+    off = [answered(n, 100) for n in range(100)]
+    warm = [answered(n, 10, reused=992) for n in range(99)]
+    warm.append(Sample(number=99, sent=99, tokens=1000, error="No."))
+    assert figures_of(off=off, warm=warm)["diagnosis"]["finding"] == "failures"
+
+
+def test_requests_with_no_record_are_neither_failures_nor_misses():
+    samples = [Sample(number=n, sent=n, tokens=9, ttft_ms=5) for n in range(3)]
+    figures = figures_of(off=samples, warm=samples)
+    assert (figures["diagnosis"]["finding"], figures["by_outcome"]) == ("incomplete", [])
+
+
 def test_a_warm_arm_that_was_cut_short_leaves_the_verdict_to_the_cold_one():
     off = [answered(n, 1000) for n in range(20)]
     cold = [answered(n, 100, reused=900) for n in range(20)]

@@ -14,8 +14,8 @@ from kvstore.cost import CostModel
 from kvstore.errors import KVMeshError
 from testbed.workloads import chats, conversations, repeats, write_lines
 
-LAPTOP = Survey("m", frozenset("m"), "", 2, 8192, 16, CostModel(4e-3), 256, 0.07, [])
-H100S = Survey("m", frozenset("m"), "", 8, 131072, 16, CostModel(28e-6, 1e-9), 8192, 0.006, [])
+LAPTOP = Survey("m", {"m": "m"}, "", 2, 8192, 16, CostModel(4e-3), 256, 0.07, [])
+H100S = Survey("m", {"m": "m"}, "", 8, 131072, 16, CostModel(28e-6, 1e-9), 8192, 0.006, [])
 
 
 def plan(*flags):
@@ -82,6 +82,14 @@ def test_real_requests_are_sent_as_they_were_logged(tmp_path):
         ("/v1/responses", {"input": "a", "max_output_tokens": 5, "ignore_eos": True}),
         ("/v1/messages", chat["body"]),
     ]
+
+
+def test_adapters_are_found_by_name_or_version_even_after_scaling(tmp_path):
+    fleet = dataclasses.replace(LAPTOP, served={"m": "m", "legal": "legal", "1f3a": "legal"})
+    names = [{"model": "legal"}, {"adapter": "1f3a"}, {"model": "unknown"}]
+    path = write_lines(tmp_path / "log", [{"prompt": "words", **name} for name in names])
+    requests = plan(path, "--scale", 2).workload(fleet).requests
+    assert list(map(fleet.model_for, requests)) == ["legal", "legal", "m"]
 
 
 @pytest.mark.parametrize(
