@@ -99,7 +99,11 @@ def _add_fleet_commands(commands: Any) -> None:
         "run a node of a Ray cluster",
         ["ray", "host", "ray_port"],
     )
-    node.add_argument("--head", action="store_true", help="start a cluster, with this as its head")
+    role = node.add_mutually_exclusive_group()
+    role.add_argument("--head", action="store_true", help="start a cluster, with this as its head")
+    role.add_argument(
+        "--drain", action="store_true", help="drain the replicas of a node that is about to stop"
+    )
     node.epilog = "Arguments after -- go to `ray start`."
 
 

@@ -6,7 +6,8 @@ import os
 import socket
 from argparse import Namespace
 
-from kvmesh.cluster.node import has_token, head_arguments, own_node, reach_head
+from kvmesh.cluster.node import has_token, head_arguments, own_node, reach_head, running_raylets
+from kvmesh.cluster.ray_start import drain_replicas
 from kvmesh.fleet import running_fleet
 from kvmesh.parts import own_host, router_listener, router_settings, worker_settings
 from kvmesh.process import run_until_signal
@@ -56,6 +57,9 @@ def worker(settings: Namespace) -> None:
 
 
 def node(settings: Namespace) -> None:
+    if settings.drain:
+        print(f"Drained {drain_replicas(list(running_raylets()))} replica(s).")
+        return
     host, arguments = _head(settings) if settings.head else _joiner(settings)
     if not is_loopback(host) and os.environ.get("RAY_AUTH_MODE", "token") != "token":
         raise KVMeshError(f"To listen on {host}, unset RAY_AUTH_MODE and set RAY_AUTH_TOKEN.")

@@ -18,13 +18,18 @@ _INCIDENTAL = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "trans
 
 
 def locate(source: str, kind: str, files: list[str]) -> Path:
-    """`source` if it is a folder. Otherwise it is a name on the hub, and is downloaded."""
+    """`source` if it is a folder. Otherwise it is NAME or NAME@REVISION on the hub."""
     if os.path.isdir(folder := os.path.expanduser(source)):
         return Path(folder).resolve()
     from huggingface_hub import snapshot_download
 
+    name, _, revision = source.partition("@")
     try:
-        return Path(snapshot_download(source, allow_patterns=files, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                name, revision=revision or None, allow_patterns=files, ignore_patterns="*/*"
+            )
+        )
     # The hub's client raises its own errors, its HTTP library's, OSError and ValueError.
     except Exception as error:
         raise KVMeshError(
@@ -38,6 +43,13 @@ def locate_model(source: str) -> Path:
     if not ((folder / "config.json").is_file() and any(folder.glob("*.safetensors"))):
         raise KVMeshError(f"{source} needs a config.json and weights in .safetensors files.")
     return folder
+
+
+def pin_model(source: str) -> str:
+    """A name on the hub as NAME@COMMIT, which goes on meaning the same weights."""
+    if os.path.isdir(os.path.expanduser(source)):
+        return source
+    return f"{source.partition('@')[0]}@{locate(source, 'Model', ['config.json']).name}"
 
 
 def check_readable(folder: Path) -> None:

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 _HEALTH_SECONDS = 2.0
 _SILENCE_SECONDS = 6.0
+# What gRPC tells the callers of a server that is stopped in good order.
+_SERVER_STOPPED = "Cancelling all calls"
 
 
 class Fleet:
@@ -105,7 +107,10 @@ class Fleet:
                     silent = isinstance(error, TimeoutError)
                     if not last_reason:
                         last_reason = reason_of(error) or "it has gone silent"
-                        log.warning("Replica %s is not serving: %s", card.replica, last_reason)
+                        if last_reason == _SERVER_STOPPED:
+                            log.info("Replica %s has stopped", card.replica)
+                        else:
+                            log.warning("Replica %s is not serving: %s", card.replica, last_reason)
                 if replica := self._replicas.get(card.incarnation):
                     replica.ready = False
                     if silent:

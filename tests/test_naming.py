@@ -29,6 +29,23 @@ async def test_a_name_that_was_asked_for_is_not_shared(redis, tmp_path):
             await own_fleet(url, tmp_path / "b").__aenter__()
 
 
+async def test_a_fleet_whose_name_was_taken_takes_another_unless_workers_had_joined(
+    redis, tmp_path
+):
+    for state in "ab":
+        async with own_fleet(redis.url, tmp_path / state) as url:
+            assert url == redis.url
+        await asyncio.sleep(0.01)
+    async with own_fleet(redis.url, tmp_path / "c"):
+        async with own_fleet(redis.url, tmp_path / "a") as url:
+            assert fleet_of(url)
+        index = Index(redis.url)
+        await index.members(Card(replica="by-hand", incarnation="1", address="127.0.0.1:1"))
+        await index.close()
+        with pytest.raises(KVMeshError, match="with its worker 'by-hand'"):
+            await own_fleet(redis.url, tmp_path / "b").__aenter__()
+
+
 async def test_a_killed_fleets_hold_is_waited_out(redis, tmp_path):
     with Redis.from_url(redis.url) as client:
         client.set("kvmesh:serve", "another", px=400)

@@ -17,9 +17,14 @@ def fill(claim, replicas, nodes=(HEAD, SMALL, LARGE)):
 
 
 def test_replicas_spread_by_the_nodes_sizes_and_avoid_one_with_no_cores():
-    assert fill(Claim(0, 0), 2) == {"small": 1, "large": 1}
-    assert fill(Claim(0, 0), 6) == {"small": 2, "large": 4}
+    nodes = [node._replace(gpus=0) for node in (HEAD, SMALL, LARGE)]
+    assert fill(Claim(0, 0), 2, nodes) == {"small": 1, "large": 1}
+    assert fill(Claim(0, 0), 6, nodes) == {"small": 2, "large": 4}
     assert [expected_on(node, [SMALL, LARGE], 6) for node in (SMALL, LARGE)] == [2, 4]
+
+
+def test_a_replica_that_reserves_no_gpu_keeps_off_nodes_that_have_some():
+    assert fill(Claim(0, 0), 2, [SMALL._replace(gpus=0), LARGE]) == {"small": 2}
 
 
 def test_a_replicas_ranks_are_never_split_between_nodes():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from kvstore.checkpoint import check_readable, locate_model
+from kvstore.checkpoint import check_readable, locate_model, pin_model
 from kvstore.errors import KVMeshError
 from kvstore.logs import configure_logging
 from kvstore.redis_client import answers
@@ -32,14 +32,35 @@ class State(NamedTuple):
     """Why it could not start, for the user."""
 
 
+class Found(NamedTuple):
+    model: str = ""
+    error: str = ""
+
+
+def find_model(source: str, whole: bool, environment: dict[str, str]) -> Found:
+    """A Ray task. It pins a model's revision and, if `whole`, downloads and checks its files."""
+    _take_environment(environment)
+    try:
+        model = pin_model(source)
+        if whole:
+            check_readable(locate_model(model))
+    except KVMeshError as error:
+        return Found(error=str(error))
+    return Found(model)
+
+
+def _take_environment(drivers: dict[str, str]) -> None:
+    """The node's own variables come first."""
+    os.environ.update(drivers | os.environ)
+    if home := os.environ.get(REAL_HOME_VARIABLE):
+        os.environ["HOME"] = home
+
+
 class ReplicaActor:
     """It starts serving when made, so Ray's restart of the actor is a restart of the replica."""
 
     def __init__(self, settings: WorkerSettings, environment: dict[str, str]) -> None:
-        """The node's own variables override `environment`."""
-        os.environ.update(environment | os.environ)
-        if home := os.environ.get(REAL_HOME_VARIABLE):
-            os.environ["HOME"] = home
+        _take_environment(environment)
         # Ray lowers its workers' priority. Only a privileged process may raise it again.
         with contextlib.suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getppid()))
@@ -66,14 +87,6 @@ class ReplicaActor:
 
     def reaches_redis(self) -> bool:
         return uvloop.run(answers(self._settings.store.redis_url))
-
-    def prepare(self, model: str) -> str:
-        """Download a model if need be. Gives what is wrong with it, if anything."""
-        try:
-            check_readable(locate_model(model))
-        except KVMeshError as error:
-            return str(error)
-        return ""
 
     def stop(self) -> None:
         if not self._stop.done():

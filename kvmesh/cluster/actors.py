@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import random
 import time
 from collections import Counter
 from typing import Any
 
 from kvmesh.cluster import placement
-from kvmesh.cluster.driver import Cluster
+from kvmesh.cluster.driver import Cluster, cannot_run
 from kvmesh.cluster.placement import Claim, Node
 from kvstore.errors import KVMeshError
 from worker.actor import State
@@ -29,6 +30,7 @@ ROOM_SECONDS = 3
 class _Placed:
     node: Node
     actor: Any = None
+    pid: int = 0
     serving: bool = False
 
 
@@ -44,7 +46,7 @@ class Actors:
     async def start(self, name: str, model: str, patience: float = ROOM_SECONDS) -> str:
         """Gives the replica's URL once it serves. `patience` is how long to wait for room."""
         state = await self._place(name, model, patience)
-        placed, pid = self._placed[name], state.pid
+        placed = self._placed[name]
         if not (self._cluster.is_private or await self._ask(name, placed.actor.reaches_redis)):
             raise KVMeshError(
                 f"{name} cannot reach Redis from {placed.node.host}: give a --redis URL that "
@@ -52,10 +54,6 @@ class Actors:
             )
         while not state.url:
             state = await self._check(name)
-            if state.pid != pid:
-                raise KVMeshError(
-                    f"{name} died while starting: if memory ran out, lower --host-cache."
-                )
         self.keep_up(name, model)
         return state.url
 
@@ -77,13 +75,27 @@ class Actors:
     async def stop_all(self) -> None:
         await asyncio.gather(*map(self.stop, {*self._placed, *self._keeping}))
 
+    async def pin(self, model: str, patience: float = ROOM_SECONDS) -> str:
+        """So that a replica started later gets the same weights, whatever the hub has by then."""
+        if os.path.isabs(model):
+            return model
+        deadline = time.monotonic() + patience
+        while True:
+            nodes, claim = await self._suitable_nodes()
+            if nodes:
+                return await self._find(nodes[0], model, whole=False)
+            await _wait_for_room(claim, "a replica", deadline)
+
     async def prepare(self, model: str) -> None:
-        """Have each node find the model and check it, before any replica is stopped for it."""
-        on_each = {p.node: name for name, p in self._placed.items() if p.serving}
-        asking = [self._ask(n, self._placed[n].actor.prepare, model) for n in on_each.values()]
-        for node, error in zip(on_each, await asyncio.gather(*asking), strict=True):
-            if error:
-                raise KVMeshError(self._where(node) + error)
+        """Have each node fetch the model and check it, before any replica is stopped for it."""
+        nodes = {placed.node for placed in self._placed.values()}
+        await asyncio.gather(*(self._find(node, model, whole=True) for node in nodes))
+
+    async def _find(self, node: Node, model: str, whole: bool) -> str:
+        found = await self._cluster.find_model(node, model, whole)
+        if found.error:
+            raise KVMeshError(self._where(node) + found.error)
+        return found.model
 
     async def _keep_up(self, name: str, model: str) -> None:
         """Ray restarts a replica on its own node. If that fails, it is placed anew."""
@@ -108,23 +120,23 @@ class Actors:
     ) -> State:
         deadline = time.monotonic() + patience
         while True:
-            nodes = await self._cluster.nodes()
-            random.shuffle(nodes)  # So that fleets do not all begin on one node.
-            claim = self._claim or self._make_claim(nodes)
-            nodes = placement.suitable(nodes, claim)
+            nodes, claim = await self._suitable_nodes()
             untried = set(nodes)
             while node := self._choose([n for n in nodes if n in untried], claim, shunned):
                 untried.remove(node)
+                if not (self._claim or claim.gpus or self._cluster.is_private):
+                    log.info("No node has a GPU, so this fleet runs on CPUs")
                 self._claim, self._placed[name] = claim, _Placed(node)
                 if state := await self._create(name, model, claim, nodes):
                     return state
                 await self._kill(name)
-            if time.monotonic() > deadline:
-                raise KVMeshError(
-                    f"No Ray node has {claim} for {name}: add a node, or run fewer replicas."
-                    + (" With --gpu-share, replicas can share a GPU." if claim.gpus else "")
-                )
-            await asyncio.sleep(_CHECK_SECONDS)
+            await _wait_for_room(claim, name, deadline)
+
+    async def _suitable_nodes(self) -> tuple[list[Node], Claim]:
+        nodes = await self._cluster.nodes()
+        random.shuffle(nodes)  # So that fleets do not all begin on one node.
+        claim = self._claim or self._make_claim(nodes)
+        return placement.suitable(nodes, claim), claim
 
     def _choose(self, nodes: list[Node], claim: Claim, shunned: Node | None) -> Node | None:
         placed = Counter(each.node.id for each in self._placed.values())
@@ -162,14 +174,12 @@ class Actors:
         try:
             async with asyncio.timeout(_CREATE_SECONDS):
                 state: State = await placed.actor.check.remote(settings.threads, 0)
+                placed.pid = state.pid
                 return state
         except (self._cluster.errors.ActorUnschedulableError, TimeoutError):
             return None
         except self._cluster.errors.RayError as error:
-            raise KVMeshError(
-                f"Ray could not start {name} on {placed.node.host}: install this version of "
-                f"kvmesh on every node. {str(error).strip().splitlines()[-1]}"
-            ) from None
+            raise KVMeshError(self._where(placed.node) + cannot_run(error)) from None
 
     def _share(self, node: Node, expected: int = 0) -> float:
         """Of a node's cores and memory."""
@@ -184,7 +194,12 @@ class Actors:
         placed = self._placed[name]
         threads = self._threads(placed.node, self._share(placed.node))
         state: State = await self._ask(name, placed.actor.check, threads, _CHECK_SECONDS)
-        placed.serving = bool(state.url)
+        restarted, was_serving = state.pid != placed.pid, placed.serving
+        placed.pid, placed.serving = state.pid, bool(state.url)
+        if restarted and not was_serving:
+            raise KVMeshError(f"{name} died while starting: if memory ran out, lower --host-cache.")
+        if restarted:
+            log.warning("%s has ended, and Ray is starting it again", name)
         if state.error:
             raise KVMeshError(self._where(placed.node) + state.error)
         return state
@@ -202,3 +217,12 @@ class Actors:
 
     def _where(self, node: Node) -> str:
         return "" if self._cluster.is_private else f"On the node at {node.host}: "
+
+
+async def _wait_for_room(claim: Claim, name: str, deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise KVMeshError(
+            f"No Ray node has {claim} for {name}: add a node, or run fewer replicas."
+            + (" With --gpu-share, replicas can share a GPU." if claim.gpus else "")
+        )
+    await asyncio.sleep(_CHECK_SECONDS)

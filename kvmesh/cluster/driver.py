@@ -9,16 +9,14 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-import worker
 from kvmesh.cluster import node as nodes
 from kvmesh.cluster.placement import Claim, Node
 from kvstore.errors import KVMeshError
 from kvstore.network import LOOPBACK
-from worker.actor import ReplicaActor
+from worker.actor import Found, ReplicaActor, find_model
 from worker.settings import WorkerSettings
 
 T = TypeVar("T")
@@ -46,6 +44,7 @@ class Cluster:
         self._actor_class = ray.remote(
             max_restarts=-1, max_task_retries=-1, enable_task_events=False
         )(ReplicaActor)
+        self._find_model = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(find_model)
 
     async def nodes(self) -> list[Node]:
         return [
@@ -64,22 +63,41 @@ class Cluster:
 
         The secrets go as arguments, since Ray shows a runtime environment to anyone who asks.
         """
-        there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            node.id, soft=False, _fail_on_unavailable=True
-        )
         placed = self._actor_class.options(
-            num_cpus=claim.cpus, num_gpus=claim.gpus, scheduling_strategy=there
+            num_cpus=claim.cpus, num_gpus=claim.gpus, scheduling_strategy=self._on(node)
         )
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(_PASSED_ON) and name not in _EACH_HOSTS_OWN
-        }
-        return await _from_head(lambda: placed.remote(settings, environment))
+        return await _from_head(lambda: placed.remote(settings, _environment()))
+
+    async def find_model(self, node: Node, source: str, whole: bool) -> Found:
+        placed = self._find_model.options(scheduling_strategy=self._on(node))
+        finding = await _from_head(lambda: placed.remote(source, whole, _environment()))
+        try:
+            found: Found = await finding
+        except self.errors.RayError as error:
+            return Found(error=cannot_run(error))
+        return found
 
     async def kill(self, actor: Any) -> None:
         with contextlib.suppress(KVMeshError):
             await _from_head(lambda: self._ray.kill(actor))
+
+    def _on(self, node: Node) -> object:
+        return self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            node.id, soft=False, _fail_on_unavailable=True
+        )
+
+
+def cannot_run(error: Exception) -> str:
+    cause = str(error).strip().rpartition("\n")[2]
+    return f"Ray could not run kvmesh, which every node needs in this version: {cause}"
+
+
+def _environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_PASSED_ON) and name not in _EACH_HOSTS_OWN
+    }
 
 
 async def _from_head(call: Callable[[], T]) -> T:
@@ -130,7 +148,8 @@ def _connect(ray: ModuleType, raylet: nodes.Raylet) -> None:
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         # Ray puts the current folder on its workers' path, where a user's `worker.py` may be.
-        with contextlib.chdir(Path(worker.__file__).parents[1]):
+        # This one holds no module on any node, and nobody can put one there.
+        with contextlib.chdir("/proc/self/fd"):
             ray.init(
                 address=raylet.head,
                 logging_level=logging.ERROR,

@@ -7,6 +7,7 @@ a name. Each remembers which it was in its state directory.
 import asyncio
 import contextlib
 import logging
+import re
 import secrets
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from kvstore.errors import KVMeshError
+from kvstore.index import Index, IndexUnavailableError
 from kvstore.redis_client import connect, fleet_key, fleet_of, with_fleet
 from kvstore.tasks import Background
 
@@ -41,7 +43,7 @@ class _Remembered(msgspec.Struct):
 async def own_fleet(url: str, state_dir: Path) -> AsyncIterator[str]:
     """Gives the Redis URL with this fleet's name in it, and holds that name meanwhile."""
     file, given = state_dir / "fleet.json", fleet_of(url)
-    fleet, background = _recall(file), Background()
+    fleet, has_run, background = _recall(file), file.exists(), Background()
     async with connect(url) as redis:
         url = with_fleet(url, given or fleet.name)
         try:
@@ -51,11 +53,14 @@ async def own_fleet(url: str, state_dir: Path) -> AsyncIterator[str]:
                         f"Another `kvmesh serve` runs the fleet {given!r} on this Redis: choose "
                         "another --fleet, or join that one with `kvmesh worker`."
                     )
+                if has_run:
+                    await _refuse_to_desert_workers(url)
+                    log.warning("Another fleet has taken this one's name, so it takes a new one")
                 fleet.name = f"fleet-{secrets.token_hex(4)}"
                 url = with_fleet(url, fleet.name)
                 await _take(redis, url, fleet.id)
-        except (RedisError, OSError) as error:
-            raise KVMeshError(f"Redis refuses this fleet: {error or 'no answer'}") from None
+        except (RedisError, OSError, IndexUnavailableError) as error:
+            raise KVMeshError(f"Redis refuses this fleet: {str(error) or 'no answer'}") from None
         _remember(file, fleet)
         if name := fleet_of(url):
             log.info("Workers and routers join this fleet with --fleet %s", name)
@@ -66,6 +71,20 @@ async def own_fleet(url: str, state_dir: Path) -> AsyncIterator[str]:
             await background.close()
             with contextlib.suppress(RedisError, OSError):
                 await _hold(redis, url, fleet.id, 1)
+
+
+async def _refuse_to_desert_workers(url: str) -> None:
+    """Workers that were started by hand may be this fleet's, and would now serve the other."""
+    index = Index(url)
+    try:
+        names = [card.replica for card in await index.members()]
+    finally:
+        await index.close()
+    if joined := [name for name in names if not re.fullmatch(r"replica-[\d.]+", name)]:
+        raise KVMeshError(
+            f"Another `kvmesh serve` has taken this fleet's name, with its worker {joined[0]!r}: "
+            "stop that one, or give one of them and its workers a --fleet."
+        )
 
 
 async def _take(redis: Redis, url: str, holder: str) -> bool:
@@ -80,10 +99,13 @@ async def _take(redis: Redis, url: str, holder: str) -> bool:
 
 
 async def _keep(redis: Redis, url: str, holder: str) -> None:
+    lost = False
     while True:
         await asyncio.sleep(_RENEW_SECONDS)
         with contextlib.suppress(RedisError, OSError):
-            await _hold(redis, url, holder, _HOLD_MS)
+            was_lost, lost = lost, bool(await _hold(redis, url, holder, _HOLD_MS))
+            if lost and not was_lost:
+                log.error("Another `kvmesh serve` has this fleet's name: restart one with --fleet")
 
 
 async def _hold(redis: Redis, url: str, holder: str, milliseconds: int) -> int:

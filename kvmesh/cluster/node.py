@@ -135,16 +135,25 @@ def _environment(home: Path) -> dict[str, str]:
     return defaults | os.environ | NO_OUTSIDE_CONTACT | {"HOME": str(home), "PYTHONPATH": path}
 
 
-def local_raylet(address: str) -> Raylet | None:
-    """This machine's node of the cluster at `address`, or of its only cluster for "auto"."""
-    running = [
-        Raylet.of(process.info["cmdline"] or ())
+def running_raylets() -> dict[psutil.Process, Raylet]:
+    """The nodes here that fleets can share."""
+    running = {
+        process: Raylet.of(process.info["cmdline"] or ())
         for process in psutil.process_iter(["name", "cmdline"])
         if process.info["name"] == "raylet"
-    ]
+    }
     # A container may see another's processes, and have other files or another network.
-    found = [r for r in running if os.path.exists(r.socket) and _is_own(r.host)]
-    found = [raylet for raylet in found if raylet.name != ONE_FLEETS_OWN]
+    return {
+        process: raylet
+        for process, raylet in running.items()
+        if raylet.name != ONE_FLEETS_OWN and os.path.exists(raylet.socket)
+        if _is_own(raylet.host) and _on_this_network(process.pid)
+    }
+
+
+def local_raylet(address: str) -> Raylet | None:
+    """This machine's node of the cluster at `address`, or of its only cluster for "auto"."""
+    found = list(running_raylets().values())
     if address != "auto":
         found = [raylet for raylet in found if _is_at(raylet.head, address)]
     elif len({raylet.head for raylet in found}) != 1:
@@ -172,6 +181,13 @@ def _is_at(head: str, address: str) -> bool:
 def _is_own(host: str) -> bool:
     own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     return is_loopback(host) or bool(own & _resolved(host))
+
+
+def _on_this_network(pid: int) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net")
+    except OSError:  # Another user's, or a kernel that does not say.
+        return True
 
 
 def _resolved(host: str) -> set[object]:

@@ -25,7 +25,7 @@ class Claim(NamedTuple):
         needs = [
             f"{n:g} free {kind}(s)" for n, kind in zip(self, ("core", "GPU"), strict=True) if n
         ]
-        return " and ".join(needs) or "a core"
+        return " and ".join(needs) or "a core and no GPU"
 
 
 def gpus_each(replicas: int, gpus: float, ranks: int) -> float:
@@ -48,7 +48,8 @@ def in_rays_units(amount: float) -> float:
 
 
 def suitable(nodes: Sequence[Node], claim: Claim) -> list[Node]:
-    """A node with no cores is a head, or a driver's."""
+    """A node with no cores is a head, or a driver's. A replica would use a GPU that it saw."""
+    nodes = [node for node in nodes if claim.gpus or not node.gpus]
     return [n for n in nodes if n.cpus and n.cpus >= claim.cpus and n.gpus >= claim.gpus]
 
 

@@ -40,15 +40,21 @@ def _ray_start(host: str, arguments: list[str]) -> None:
         sys.exit(" ".join(str(error).split()) or repr(error))
 
 
-def _leave(raylet: psutil.Process) -> None:
-    """The replicas drain, and then the raylet tells the head, which would else wait for it."""
+def drain_replicas(raylets: list[psutil.Process]) -> int:
+    """Gives how many there were. Ray starts each again unless its node then ends."""
     replicas = []
-    for worker in raylet.children():
+    for worker in (child for raylet in raylets for child in raylet.children()):
         with contextlib.suppress(psutil.Error):
             if "".join(worker.cmdline()).startswith("ray::ReplicaActor"):
                 worker.terminate()
                 replicas.append(worker)
     psutil.wait_procs(replicas, REPLICA_DRAIN_SECONDS)
+    return len(replicas)
+
+
+def _leave(raylet: psutil.Process) -> None:
+    """The raylet tells the head as it ends, which would else wait for it."""
+    drain_replicas([raylet])
     raylet.terminate()
     psutil.wait_procs([raylet], RAYLET_STOP_SECONDS)
     sys.exit(0)

@@ -44,6 +44,7 @@ class Replicas:
 
     async def start(self) -> None:
         patience = ROOM_SECONDS if self._is_private else _NODES_SECONDS
+        self._model = await self._actors.pin(self._model, patience)
         await self._start_all(_names(0, self._actors.count), patience)
 
     async def stop(self) -> None:
@@ -58,6 +59,7 @@ class Replicas:
     async def roll(self, source: str, drain: Drain) -> None:
         """Replace each replica in turn. If one fails, all go back to the old weights."""
         model = await asyncio.to_thread(model_for_nodes, source, self._is_private)
+        model = await self._actors.pin(model)
         await self._actors.prepare(model)
         replaced = []
         try:

@@ -82,7 +82,7 @@ async def check_redis(url: str) -> list[Finding]:
         advice = "Use a primary with free memory, as a user who may EVAL on the keys kvmesh:*."
         return [error("redis", f"It refuses a script that writes: {refusal}", advice)]
     except (RedisError, OSError) as failure:
-        found = f"It does not answer: {failure or f'silent for {_REDIS_SECONDS} s'}"
+        found = f"It does not answer: {str(failure) or f'silent for {_REDIS_SECONDS} s'}"
         return [error("redis", found, "Start it, or check the URL and the firewall.")]
     return list(_judge_redis(statistics.median(times), info))
 
@@ -154,7 +154,8 @@ def check_memory(facts: dict[str, Any], replicas: int, host_cache: int | None) -
         yield warning(
             "memory",
             f"RDMA locks the host tier in memory, and a process may lock {_gib(lockable)}.",
-            "Set `ulimit -l unlimited`, or give the container the IPC_LOCK capability.",
+            "Set `ulimit -l unlimited`, Docker's `--ulimit memlock=-1`, or LimitMEMLOCK=infinity "
+            "for the node's container runtime.",
         )
     shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     if shared < _LEAST_SHARED_MEMORY:

@@ -7,6 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from redis import Redis
 
@@ -58,6 +59,7 @@ def start_node(hosts, tiny_model, traces, tmp_path_factory):
             )
         wait_until(lambda: log.read_text() or node.poll() is not None, 120)
         assert f"The node at {host} is up" in log.read_text()
+        return folder
 
     return start
 
@@ -171,7 +173,8 @@ def test_a_lost_nodes_replica_starts_on_the_other(fleet, nodes, traffic, wait_sh
 
 
 def test_scaling_uses_a_new_node_whose_replica_drains_on_sigterm(fleet, nodes, start_node, traffic):
-    start_node(nodes, OTHER)
+    cache = start_node(nodes, OTHER)
+    next(cache.rglob("main")).write_text("1" * 40)  # The hub has moved on, and the fleet must not.
     fleet.command("scale", 3)
     assert hosts_of(fleet)["replica-2"] == OTHER
     traffic.ask(fleet, "replica-2")
@@ -180,6 +183,16 @@ def test_scaling_uses_a_new_node_whose_replica_drains_on_sigterm(fleet, nodes, s
         wait_until(lambda: fleet.replicas()["replica-2"]["decoding"])
         nodes.processes[OTHER].terminate()
     assert (len(running.result().tokens), nodes.processes[OTHER].wait(60)) == (300, 0)
+
+
+def test_a_nodes_replicas_can_be_drained_from_outside(fleet, hosts):
+    actors = [psutil.Process(fleet.replicas()[name]["pid"]) for name in REPLICAS]
+    with ThreadPoolExecutor(1) as client:
+        running = client.submit(fleet.complete, "hi", "replica-0", max_tokens=600)
+        wait_until(lambda: fleet.replicas()["replica-0"]["decoding"])
+        assert fleet.start("drain", "node", "--drain", prefix=hosts[HEAD]).wait(60) == 0
+        assert alive(actors) == []
+    assert len(running.result().tokens) == 600
 
 
 def test_a_stopped_fleet_leaves_the_cluster_running_and_empty(fleet, nodes):
