@@ -71,7 +71,11 @@ class Soak:
         right = self.expected[reply.headers.get("x-kvmesh-adapter")].answers[number]
         self.counts["answers"] += 1
         self.counts["hits"] += reply.body["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
-        self.counts["wrong"] += reply.body["choices"][0]["token_ids"] != right
+        if wrong := (tokens := reply.body["choices"][0]["token_ids"]) != right:
+            suits = [str(v)[:12] for v, e in self.expected.items() if e.answers[number] == tokens]
+            record = self.fleet.admin(f"/admin/requests/{reply.headers['x-request-id']}").body
+            print(f"Wrong: {tokens} for {right}, as under {suits}: {record}", file=sys.stderr)
+        self.counts["wrong"] += wrong
 
     def fault(self):
         faults = [self.freeze_redis, self.restart_redis, self.flush_redis, self.purge]
@@ -181,7 +185,7 @@ def main():
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     flags = ["--engine", arguments.engine, "--dtype", "float32", "--enable-lora"]
-    flags += ["--host-cache", "32MiB"]
+    flags += ["--host-cache", "32MiB", "--max-lora-rank", 8]
     with tempfile.TemporaryDirectory() as scratch, Fleet(KVMESH_ADMIN_KEY="admin") as fleet:
         model = save_random_model(Path(scratch, "model"))
         rows = Soak(fleet, model, Path(scratch), flags).run(60 * arguments.minutes)

@@ -61,6 +61,21 @@ def watch_adapter_loads() -> None:
     WorkerLoRAManager._load_adapter = load_and_note
 
 
+@functools.cache
+def keep_adapters_off_the_base_model() -> None:
+    """On a CPU, 0.32 takes the index -1, "no adapter", for its last slot, and so applies that one."""
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper import punica_cpu
+
+    shrink = lora_ops.bgmv_shrink
+
+    def shrink_adapted_rows(inputs: Any, weights: Any, output: Any, slots: Any, *more: Any) -> None:
+        shrink(inputs, weights, output, slots, *more)
+        output.masked_fill_((slots < 0)[:, None], 0)
+
+    lora_ops.bgmv_shrink = punica_cpu.bgmv_shrink = shrink_adapted_rows
+
+
 def before_cache_reset(manager: Any, release_pages: Callable[[], None]) -> None:
     """vLLM keeps its whole cache, whatever has become of the weights, while any page is held."""
     reset = manager.reset_prefix_cache

@@ -28,6 +28,8 @@ class RankSide:
         self.report = RankReport(socket.gethostname(), config.device_config.device_type)
         if config.lora_config:
             patches.watch_adapter_loads()
+            if config.device_config.device_type == "cpu":
+                patches.keep_adapters_off_the_base_model()
 
     def register(self, layers: dict[str, torch.Tensor]) -> None:
         config, report = self._config, self.report

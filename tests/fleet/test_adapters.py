@@ -202,6 +202,18 @@ def test_a_hundred_adapters_work_with_few_resident(fleet, adapters, new_prompt, 
     assert (len(replica["adapters"]), len(replica["resident_adapters"]) <= 16) == (100, True)
 
 
+def test_the_base_model_is_untouched_by_adapters_in_its_batch(
+    fleet, adapters, reference, new_prompt, tmp_path
+):
+    for number in range(5):  # More than an engine has slots.
+        fleet.load_adapter("n", altered(adapters[0][0], tmp_path / str(number), lora_alpha=40 + number))
+        fleet.complete("hi", "a", KEY, model="n", max_tokens=1)
+    with under_load(lambda _: fleet.complete("hi", "a", KEY, model="n", max_tokens=40), clients=2):
+        for prompt in (new_prompt(20) for _ in range(5)):
+            expected = reference.generate(prompt, 8)[1]
+            assert fleet.complete(prompt, "a", KEY).logprobs == pytest.approx(expected, abs=2e-3)
+
+
 def test_an_honest_fleet_passes_verification(fleet, adapters):
     for number, (folder, _) in enumerate(adapters):
         fleet.load_adapter(f"n{number}", folder)
