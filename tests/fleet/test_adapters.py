@@ -206,7 +206,9 @@ def test_the_base_model_is_untouched_by_adapters_in_its_batch(
     fleet, adapters, reference, new_prompt, tmp_path
 ):
     for number in range(5):  # More than an engine has slots.
-        fleet.load_adapter("n", altered(adapters[0][0], tmp_path / str(number), lora_alpha=40 + number))
+        fleet.load_adapter(
+            "n", altered(adapters[0][0], tmp_path / str(number), lora_alpha=40 + number)
+        )
         fleet.complete("hi", "a", KEY, model="n", max_tokens=1)
     with under_load(lambda _: fleet.complete("hi", "a", KEY, model="n", max_tokens=40), clients=2):
         for prompt in (new_prompt(20) for _ in range(5)):
