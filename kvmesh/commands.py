@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import socket
 from argparse import Namespace
 
 from kvmesh.cluster.node import has_token, head_arguments, own_node, reach_head, running_raylets
@@ -14,6 +13,7 @@ from kvmesh.process import run_until_signal
 from kvstore import http
 from kvstore.errors import KVMeshError
 from kvstore.network import ANY_HOST, is_loopback, listen
+from kvstore.settings import default_replica_name
 from router.app import running_router
 from worker.replica import replica
 
@@ -45,7 +45,7 @@ def router(settings: Namespace) -> None:
 
 
 def worker(settings: Namespace) -> None:
-    name = settings.replica_id or f"{socket.gethostname()}-{os.getpid()}"
+    name = settings.replica_id or default_replica_name()
 
     async def main() -> None:
         async with replica(worker_settings(settings, name)) as serving:

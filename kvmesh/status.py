@@ -1,5 +1,4 @@
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,7 +25,7 @@ def status(settings: Namespace) -> None:
 
 def _as_text(fleet: dict[str, Any]) -> str:
     replicas, savings = fleet["replicas"], fleet["savings"]
-    notes = [f"{replica['id']} {note}." for replica in replicas for note in _troubles(replica)]
+    notes = [f"{replica['id']} {note}." for replica in replicas for note in replica["troubles"]]
     if tenants := fleet["sharing"]["off_for_tenants"]:
         notes.append(f"Sharing is off for: {', '.join(tenants)}.")
     if not fleet["redis"]:
@@ -40,17 +39,6 @@ def _as_text(fleet: dict[str, Any]) -> str:
             f"which saved {savings['work_saved']:.1%} of the prefill work."
         )
     return "\n".join([table(_HEADER, [_row(replica) for replica in replicas]), "", *notes]).rstrip()
-
-
-def _troubles(replica: dict[str, Any]) -> Iterator[str]:
-    if reason := replica["not_sharing"]:
-        yield f"is not sharing: {reason}"
-    if count := replica["counters"].get("verification_mismatches"):
-        yield f"has found {count} wrong hit(s) by recomputing: see its log"
-    if reason := replica["slow_transport"]:
-        yield f"has a slow transport: {reason}. See docs/tiers.md"
-    if replica["counters"].get("disk_write_failures"):
-        yield "has failed to write to its disk tier: see its log"
 
 
 def _row(replica: dict[str, Any]) -> list[object]:

@@ -14,7 +14,7 @@ from kvstore.checksums import checksummer
 from kvstore.copies import Pages, adjacent_runs, copy_rows
 from kvstore.disk_files import PartFile
 from kvstore.errors import KVMeshError
-from kvstore.links import tcp_bytes_received
+from kvstore.machine import tcp_bytes_received
 from kvstore.pool import Slots
 from kvstore.ranks import DEVICE, ENGINE, HOST, slots_of, span
 from kvstore.sketch import KVLayer, sketch

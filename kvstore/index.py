@@ -20,6 +20,7 @@ from kvstore.stubs.kvmesh_pb2 import Card
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
+LOOKUP_SECONDS = 0.06
 _LIFETIME_MS = 6000
 _WITHDRAW_SECONDS = 0.25
 _BACKGROUND_SECONDS = 2.0
@@ -73,7 +74,7 @@ class IndexUnavailableError(Exception):
 
 
 class Index:
-    def __init__(self, url: str, patience: float = 0.06) -> None:
+    def __init__(self, url: str, patience: float = LOOKUP_SECONDS) -> None:
         """`patience` is the longest that a lookup keeps its caller waiting, in seconds."""
         self._redis, self._members_key = connect(url), fleet_key(url, "members")
         self._members = self._redis.register_script(_MEMBERS_SCRIPT)

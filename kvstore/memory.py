@@ -1,49 +1,21 @@
-"""How much memory there is, and taking it."""
+"""Taking memory for tiers and pages."""
 
 import contextlib
 import math
 import mmap
-from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
 import torch
 
 from kvstore.errors import KVMeshError
+from kvstore.machine import memory_available, memory_limit
 
-_CGROUPS = Path("/sys/fs/cgroup")
-# The limit's file and the line of memory.stat that counts processes' memory, in cgroup v2 and v1.
-_CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 # Beside a GPU, the weights and the running requests are not in the host's memory.
 _HOST_TIER_SHARE, _HOST_TIER_SHARE_BESIDE_GPU = 0.15, 0.3
-
-
-def memory_limit() -> int:
-    """The machine's memory, or the container's if that is less."""
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups())])
-
-
-def memory_available() -> int:
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroups())])
 
 
 def default_host_bytes(machine_share: float) -> int:
     share = _HOST_TIER_SHARE_BESIDE_GPU if torch.cuda.is_available() else _HOST_TIER_SHARE
     return int(memory_limit() * machine_share * share)
-
-
-def _cgroups() -> Iterator[tuple[int, int]]:
-    """The limit and the use of each cgroup above this process that has a limit."""
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, path = line.split(":", 2)
-        if controller in _CGROUP_FILES:
-            limit_file, counter = _CGROUP_FILES[controller]
-            for group in (Path(path), *Path(path).parents):
-                folder = _CGROUPS / controller / group.relative_to("/")
-                with contextlib.suppress(OSError, ValueError):
-                    used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield int((folder / limit_file).read_text()), int(used.get(counter, 0))
 
 
 def lazy_host_memory(size: int) -> torch.Tensor:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import grpc
 
-from kvstore.links import RDMA, SHARED_MEMORY, TCP, Link, has_rdma
+from kvstore.links import RDMA, SHARED_MEMORY, TCP, Link
+from kvstore.machine import has_rdma
 from kvstore.ranks import Ranks, span
 from kvstore.reads import Reads
 from kvstore.rpc import ReplicaCaller, reason_of

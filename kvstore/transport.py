@@ -15,7 +15,7 @@ import torch
 from nixl import _bindings as nixl
 
 from kvstore.copies import run_starts
-from kvstore.links import machine_id
+from kvstore.machine import machine_id
 from kvstore.network import is_loopback
 from kvstore.pool import Slots
 from kvstore.stubs.kvmesh_pb2 import ArenaInfo, Region

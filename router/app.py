@@ -21,6 +21,7 @@ from router.control.seat import Seat
 from router.control.state import Mirror, StateDirectory
 from router.fleet import Fleet
 from router.observe.journal import Journal
+from router.observe.overview import describe_replica
 from router.observe.routers import Routers
 from router.observe.routes import ObserveRoutes
 from router.placement import Placer
@@ -114,11 +115,10 @@ class Router:
         return http.json_response(
             {
                 "replicas": [
-                    replica.summary()
+                    describe_replica(replica, self.seat.record)
                     | {
                         "adapters": sorted(replica.status.adapters),
                         "resident_adapters": list(replica.status.resident_adapters),
-                        "transports": dict(replica.status.transports),
                         "links": [
                             MessageToDict(link, True, preserving_proto_field_name=True)
                             for link in replica.status.links

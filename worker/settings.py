@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 
+from kvstore.machine import memory_limit
 from kvstore.settings import StoreSettings
+
+_CPU_PAGES_SHARE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,3 +21,7 @@ class WorkerSettings:
     max_model_len: int | None = None
     threads: int | None = None
     gpu_share: float = 1.0
+
+    def cpu_pages_bytes(self) -> int:
+        """The KV memory of an engine that has no GPU."""
+        return int(memory_limit() * self.store.machine_share * _CPU_PAGES_SHARE)

@@ -25,13 +25,13 @@ from kvmesh.private_redis import redis_program
 from kvstore.checkpoint import locate
 from kvstore.children import import_path, kept_process, socket_folder
 from kvstore.errors import KVMeshError
-from kvstore.links import has_rdma
+from kvstore.index import LOOKUP_SECONDS
+from kvstore.machine import has_rdma
 from kvstore.redis_client import connect
 from kvstore.shareable import why_unshareable
 
 _REDIS_SECONDS, _PROBE_SECONDS = 5, 120
-# A worker gives a lookup up after 60 ms.
-_SLOW_REDIS_MS, _USELESS_REDIS_MS = 5, 60
+_SLOW_REDIS_MS, _USELESS_REDIS_MS = 5, round(1e3 * LOOKUP_SECONDS)
 _WRITE = "return redis.call('SET', KEYS[1], '', 'PX', 1)"
 _LEAST_SHARED_MEMORY = 256 << 20
 

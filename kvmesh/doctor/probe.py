@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from kvstore import memory
-from kvstore.links import tcp_bytes_received
+from kvstore.machine import memory_available, memory_limit, tcp_bytes_received
 from kvstore.network import LOOPBACK
 from kvstore.stubs.kvmesh_pb2 import ArenaInfo
 
@@ -29,8 +29,8 @@ def main() -> None:
     _say(
         gpus=[torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
         torch_has_cuda=bool(torch.version.cuda),
-        memory_limit=memory.memory_limit(),
-        memory_available=memory.memory_available(),
+        memory_limit=memory_limit(),
+        memory_available=memory_available(),
         default_host_bytes=memory.default_host_bytes(1.0),
     )
     _read(ours)

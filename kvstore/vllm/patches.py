@@ -63,7 +63,7 @@ def watch_adapter_loads() -> None:
 
 @functools.cache
 def keep_adapters_off_the_base_model() -> None:
-    """On a CPU, 0.32 takes the index -1, "no adapter", for its last slot, and so applies that one."""
+    """On a CPU, 0.32 takes the index -1, "no adapter", for its last slot, and applies that."""
     from vllm.lora.ops.torch_ops import lora_ops
     from vllm.lora.punica_wrapper import punica_cpu
 

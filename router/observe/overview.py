@@ -1,5 +1,6 @@
-"""What the dashboard shows."""
+"""What the dashboard and `kvmesh status` show."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def overview(
             for part in PARTS
         },
         "failed": sum(record.outcome == "failed" for record in records),
-        "replicas": [_replica(replica, control) for replica in replicas],
+        "replicas": [describe_replica(replica, control) for replica in replicas],
         "adapters": [
             {
                 "name": name,
@@ -59,16 +60,22 @@ def _spread(records: list[Record]) -> dict[str, float]:
     return {"requests": len(times), "p50": p50, "p90": p90, "p99": p99}
 
 
-def _replica(replica: Replica, control: ControlRecord) -> dict[str, Any]:
-    status, troubles = replica.status, []
+def describe_replica(replica: Replica, control: ControlRecord) -> dict[str, Any]:
+    troubles = list(_troubles(replica, control))
+    return replica.summary() | {"transports": dict(replica.status.transports), "troubles": troubles}
+
+
+def _troubles(replica: Replica, control: ControlRecord) -> Iterator[str]:
+    status = replica.status
     if reason := status.not_sharing:
-        troubles.append(f"is not sharing: {reason}")
+        yield f"is not sharing: {reason}"
     if reason := replica.description.refusal:
-        troubles.append(f"bypasses the store, because of {reason}")
+        yield f"bypasses the store, because of {reason}"
     if reason := status.slow_transport:
-        troubles.append(f"has a slow transport: {reason}")
+        yield f"has a slow transport: {reason}. Run kvmesh doctor"
     if count := status.counters.get("verification_mismatches"):
-        troubles.append(f"has found {count} wrong hit(s) by recomputing")
+        yield f"has found {count} wrong hit(s) by recomputing: see its log"
+    if status.counters.get("disk_write_failures"):
+        yield "has failed to write to its disk tier: see its log"
     if names := stale_adapters(replica, control):
-        troubles.append(f"lacks the current version of {', '.join(names[:5])}")
-    return replica.summary() | {"transports": dict(status.transports), "troubles": troubles}
+        yield f"lacks the current version of {', '.join(names[:5])}"

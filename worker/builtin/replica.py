@@ -18,7 +18,7 @@ from kvstore.directory import Directory
 from kvstore.errors import KVMeshError
 from kvstore.identity import Identity
 from kvstore.lora import read_lora
-from kvstore.memory import default_host_bytes, memory_limit
+from kvstore.memory import default_host_bytes
 from kvstore.network import url_of
 from kvstore.stubs.kvmesh_pb2 import Description
 from kvstore.vocabulary import describe_tokenizer
@@ -34,7 +34,6 @@ from worker.settings import WorkerSettings
 # Raise it with any change here that alters the KV computed or its place in a page.
 _ENGINE_REVISION = 1
 _GPU_USE = 0.85
-_CPU_PAGES_SHARE = 0.2
 
 
 @contextlib.asynccontextmanager
@@ -99,7 +98,7 @@ def _budget(settings: WorkerSettings, device: torch.device) -> tuple[int, int]:
     """Bytes for running sequences, and for the device tier."""
     asked = settings.store.device_bytes
     if device.type == "cpu":
-        return int(memory_limit() * settings.store.machine_share * _CPU_PAGES_SHARE), asked or 0
+        return settings.cpu_pages_bytes(), asked or 0
     free, total = torch.cuda.mem_get_info(device)
     spare = int(_GPU_USE * min(total * settings.gpu_share - torch.cuda.memory_reserved(), free))
     device_bytes = spare // 2 if asked is None else asked

@@ -31,7 +31,6 @@ _WORKERS_OWN = {
     "--config": "flags",
 }
 _VLLM_GPU_USE = 0.92
-_CPU_PAGES_SHARE = 0.2
 _ADAPTERS_IN_A_STEP = 4
 # vLLM takes only these.
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -73,13 +72,11 @@ def command_line(settings: WorkerSettings, port: int, on_cpu: bool) -> list[str]
         flags["--max-loras"] = _ADAPTERS_IN_A_STEP
         flags["--max-lora-rank"] = min(r for r in _LORA_RANKS if r >= settings.max_lora_rank)
     if on_cpu:
-        from kvstore.memory import memory_limit  # It imports torch.
-
         switches.append("--enforce-eager")
         if settings.dtype == "auto":  # Most CPUs are several times slower at half precision.
             flags["--dtype"] = "float32"
-        budget = memory_limit() * settings.store.machine_share * _CPU_PAGES_SHARE
-        flags["--kv-cache-memory-bytes"] = int(budget / ranks_in(settings.engine_arguments))
+        budget = settings.cpu_pages_bytes()
+        flags["--kv-cache-memory-bytes"] = budget // ranks_in(settings.engine_arguments)
     elif settings.gpu_share < 1:
         flags["--gpu-memory-utilization"] = round(_VLLM_GPU_USE * settings.gpu_share, 4)
     given = set(map(_flag_of, settings.engine_arguments))
