@@ -1,4 +1,4 @@
-"""Every benchmark that needs no GPU, vLLM or trace, except the soak, one after another, as one table."""
+"""Every benchmark that needs no GPU, vLLM or trace, except the soak, as one table."""
 
 import sys
 
