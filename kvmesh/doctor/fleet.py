@@ -127,7 +127,7 @@ def _links(ready: list[Replica]) -> Iterator[Finding]:
         found += f"{1e3 * max(link['overhead'] for _, link in used):.1f} ms or less a read"
         if speeds:
             slowest, reader, owner = speeds[0]
-            found += f" and {slowest:.2f} to {speeds[-1][0]:.2f} GB/s."
+            found += f" and {slowest:.2f} GB/s or more."
             found += f" The slowest is {reader} reading from {owner}"
         yield ok("links", f"{found}.")
     if slow := [replica for replica in ready if replica["slow_transport"]]:
