@@ -8,6 +8,7 @@ from measure import timed, timed_async
 
 from kvstore.handover import Handover
 from kvstore.memory import host_memory
+from kvstore.peers import _TRIAL_EVICTIONS
 from testbed.stores import IDENTITY, Node, chain_of, eventually
 
 BLOCK_SIZES = {"360 KiB": 360 << 10, "2 MiB": 2 << 20}
@@ -17,7 +18,7 @@ LAYERS = 32
 class Scattered(Node):
     def __init__(self, name, redis_url, size, block_bytes, device_tier=False, **options):
         blocks = size // block_bytes
-        slots = 2 * (blocks + 1)  # One is for trial reads, and every other one is a spacer.
+        slots = 2 * (blocks + _TRIAL_EVICTIONS)  # Every other one is a spacer.
         identity = msgspec.structs.replace(IDENTITY, page_layout=f"{blocks} of {block_bytes}")
         super().__init__(
             name,
