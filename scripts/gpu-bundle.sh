@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 stage=$(mktemp -d) && trap 'rm -r "$stage"' EXIT
 .venv/bin/pip install -q -c constraints.txt --target "$stage/python" --python-version "${1:-3.12}" \
   --only-binary :all: aiohttp grpcio protobuf 'redis[hiredis]' msgspec psutil uvloop xxhash \
-  hypothesis pytest pytest-asyncio pytest-timeout --no-compile
+  prometheus-client hypothesis pytest pytest-asyncio pytest-timeout --no-compile
 .venv/bin/pip install -q -c constraints.txt --target "$stage/python" --python-version "${1:-3.12}" \
   --only-binary :all: --no-deps --no-compile fastokens nixl "nixl-cu${2:-13}"
 rm -r "$stage"/python/nixl_ep*

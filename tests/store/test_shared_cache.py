@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from kvstore import KVMeshError, SharedCache
-from testbed.adapters import save_random_adapter
 from testbed.fleets import wait_until
 from testbed.models import random_prompt, save_random_model
 
@@ -60,9 +58,12 @@ def test_only_equal_weights_and_salts_share(new_model, redis, reference):
 
 
 def test_merging_an_adapter_into_the_model_is_noticed(new_model, tiny_model, redis, tmp_path):
+    peft = pytest.importorskip("peft")  # A bare GPU host may lack it.
+    from testbed.adapters import save_random_adapter
+
     model, adapter = new_model(), save_random_adapter(tiny_model, tmp_path, 1)
     with SharedCache(model, redis.url, **SMALL) as cache:
-        PeftModel.from_pretrained(model, adapter).merge_and_unload().eval()
+        peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().eval()
         with pytest.raises(KVMeshError, match="has changed"):
             cache.load(random_prompt(40, 0))
 
